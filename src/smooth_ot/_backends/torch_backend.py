@@ -1,0 +1,183 @@
+"""Reductions in plain torch: on a cached kernel while it fits, and tile by tile beyond."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from .._tensors import flat_index, norms
+from .distances import Distances, Tile, tiles
+from .protocol import LOG2_FLOOR, Band
+
+# For the distances and the kernel together.
+CACHE_BYTES = 2**30
+# CUDA's fused attention needs a multiple of this many features.
+ATTENTION_ALIGNMENT = 4
+# Exponents are in base 2 here, because exp2 is up to four times faster than exp.
+LOG2_E = math.log2(math.e)
+
+
+def fits_cache(x: Tensor, y: Tensor, dtype: torch.dtype) -> bool:
+    return 2 * len(x) * x.shape[1] * y.shape[1] * dtype.itemsize <= CACHE_BYTES
+
+
+def _by_tiles(x: Tensor, y: Tensor, reduce: Callable[[Tile], Tensor]) -> Tensor:
+    """Join the rows that `reduce` gives for each tile."""
+    # Small results kept between the tiles' large temporaries would fragment the heap.
+    pending = tiles(x, y)
+    tile = next(pending)
+    first = reduce(tile)
+    if first.shape[:2] == x.shape[:2]:
+        return first
+    joined = first.new_empty(*x.shape[:2], first.shape[-1])
+    joined[tile] = first
+    for tile in pending:
+        joined[tile] = reduce(tile)
+    return joined
+
+
+def _exp2_(exponents: Tensor) -> Tensor:
+    return exponents.clamp_(min=LOG2_FLOOR[exponents.dtype]).exp2_()
+
+
+class TorchKernel:
+    """K = 2^(row + column - rate C), read from `stored` or else computed on demand."""
+
+    def __init__(
+        self, distances: Distances, row: Tensor, column: Tensor, rate: Tensor, stored: Tensor | None
+    ):
+        self._distances, self._stored = distances, stored
+        self._row, self._column, self._rate = row, column, rate
+        self._x, self._y = distances.x, distances.y
+
+    @cached_property
+    def T(self) -> TorchKernel:
+        stored = None if self._stored is None else self._stored.mT
+        return TorchKernel(self._distances.T, self._column, self._row, self._rate, stored)
+
+    def apply(self, v: Tensor) -> Tensor:
+        if self._stored is not None:
+            return torch.bmm(self._stored, v)
+        return _by_tiles(self._x, self._y, lambda tile: self._tile(tile)[0] @ v[tile[0]])
+
+    def lengths(self, v: Tensor, band: Band | None = None) -> Tensor:
+        return _by_tiles(self._x, self._y, lambda tile: self._lengths(tile, band) @ v[tile[0]])
+
+    def directions(self, v: Tensor) -> Tensor:
+        # In float64, as x and y nearly cancel for close points.
+        weighted = torch.cat([v * self._y, v], -1)
+
+        def reduce(tile: Tile) -> Tensor:
+            kernel, distances = self._tile(tile)
+            sums = (kernel / distances).nan_to_num_(posinf=0).double() @ weighted[tile[0]]
+            return sums[..., -1:] * self._x[tile] - sums[..., :-1]
+
+        return _by_tiles(self._x, self._y, reduce)
+
+    def draw(self, v: Tensor, band: Band, rows: Tensor, levels: Tensor) -> Tensor:
+        # Row r's cumulative shares are laid on [r, r + 1], so that one search serves a tile.
+        size, width = self._x.shape[1], self._y.shape[1]
+        flat_rows = flat_index(rows, size)
+        targets = flat_rows + levels.flatten()
+        all_tiles = list(tiles(self._x, self._y))
+        first_rows = [problems.start * size + some_rows.start for problems, some_rows in all_tiles]
+        bounds = torch.searchsorted(flat_rows, rows.new_tensor(first_rows)).tolist()
+        columns = torch.empty_like(flat_rows)
+        for tile, first, start, stop in zip(
+            all_tiles, first_rows, bounds, [*bounds[1:], None], strict=True
+        ):
+            shares = self._lengths(tile, band).mul_(v[tile[0]].mT).flatten(0, 1).cumsum(-1)
+            shares /= shares[:, -1:].clamp(min=torch.finfo(shares.dtype).tiny)
+            offsets = torch.arange(first, first + len(shares), dtype=torch.float64, device=v.device)
+            line = shares.double().add_(offsets[:, None]).flatten()
+            columns[start:stop] = torch.searchsorted(line, targets[start:stop], right=True)
+            columns[start:stop] += first * width
+        return (columns - flat_rows * width).clamp_(max=width - 1).view_as(rows)
+
+    def _tile(self, tile: Tile) -> tuple[Tensor, Tensor]:
+        """Return the kernel and the distances, which the caller must not write to."""
+        distances = self._distances[tile]
+        if self._stored is not None:
+            return self._stored[tile], distances
+        # The transpose must round alike, or no scaling could meet both marginals.
+        exponents = self._row[tile] + self._column[tile[0]].mT
+        return _exp2_(exponents.sub_(distances * self._rate[tile[0]])), distances
+
+    def _lengths(self, tile: Tile, band: Band | None) -> Tensor:
+        kernel, distances = self._tile(tile)
+        if band is None:
+            return kernel * distances
+        start, width = (edge[tile[0]].to(kernel.dtype) for edge in band)
+        return (distances - start).clamp_(min=0).clamp_(max=width).mul_(kernel)
+
+
+class TorchPairs:
+    def __init__(self, x: Tensor, y: Tensor):
+        self._x, self._y = x, y
+        self._distances = Distances(x, y, x.dtype)
+        self._matrix: Tensor | None = None
+
+    def kernel(self, h: Tensor, eps: Tensor, dtype: torch.dtype) -> tuple[TorchKernel, Tensor]:
+        self._prepare(dtype)
+        distances, matrix = self._distances, self._matrix
+        column, rate = (h * LOG2_E).to(dtype), (LOG2_E / eps).to(dtype)
+
+        def row_maxima(tile: Tile) -> Tensor:
+            out = None if matrix is None else matrix[tile]
+            exponents = torch.addcmul(
+                column[tile[0]].mT, distances[tile], rate[tile[0]], value=-1, out=out
+            )
+            maxima = exponents.amax(-1, keepdim=True)
+            if matrix is not None:
+                _exp2_(exponents.sub_(maxima))
+            return maxima
+
+        maxima = _by_tiles(self._x, self._y, row_maxima)
+        return TorchKernel(distances, -maxima, column, rate, matrix), maxima.double() / LOG2_E
+
+    def gaussian_log_sum(self, h: Tensor) -> Tensor:
+        def reduce(tile: Tile) -> Tensor:
+            terms, log_factors = self._gaussians(tile, h)
+            return terms.sum(-1, keepdim=True).log_().add_(log_factors)
+
+        return _by_tiles(self._x, self._y, reduce)
+
+    def gaussian_mean(self, h: Tensor, values: Tensor) -> Tensor:
+        if h.dtype == torch.float32:
+            return self._attention(h, values)
+
+        def reduce(tile: Tile) -> Tensor:
+            terms, _ = self._gaussians(tile, h)
+            return (terms @ values[tile[0]]).div_(terms.sum(-1, keepdim=True))
+
+        return _by_tiles(self._x, self._y, reduce)
+
+    def _gaussians(self, tile: Tile, h: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the terms over each row's largest, and the log of that."""
+        exponents = self._distances.squared(tile).mul_(-0.5).add_(h[tile[0]].mT)
+        maxima = exponents.amax(-1, keepdim=True)
+        return _exp2_(exponents.sub_(maxima).mul_(LOG2_E)), maxima
+
+    def _attention(self, h: Tensor, values: Tensor) -> Tensor:
+        """Use torch's fused kernel, which CUDA has for float32 but not for float64."""
+        # h_j - |x_i - y_j|^2 / 2 is (x_i, 1).(y_j, h_j - |y_j|^2 / 2), up to a row's constant.
+        dim, features = self._x.shape[-1], values.shape[-1]
+        width = math.ceil(max(dim + 1, features) / ATTENTION_ALIGNMENT) * ATTENTION_ALIGNMENT
+        queries = pad(self._x, (0, width - dim), value=1.0)
+        keys = pad(self._y, (0, width - dim))
+        keys[..., dim : dim + 1] = h - norms(self._y).square_() / 2
+        one_head = (part[:, None] for part in (queries, keys, pad(values, (0, width - features))))
+        return scaled_dot_product_attention(*one_head, scale=1.0)[:, 0, :, :features]
+
+    def _prepare(self, dtype: torch.dtype) -> None:
+        if self._matrix is not None and self._matrix.dtype == dtype:
+            return
+        self._distances, self._matrix = Distances(self._x, self._y, dtype), None
+        if fits_cache(self._x, self._y, dtype):
+            self._distances = self._distances.store()
+            self._matrix = self._x.new_empty(*self._x.shape[:2], self._y.shape[1], dtype=dtype)

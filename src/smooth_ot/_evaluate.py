@@ -1,0 +1,78 @@
+"""One call from tensors to a value and its gradients, with no autograd below it."""
+
+import torch
+from torch import Tensor
+
+from ._backends import BACKENDS
+from ._estimators import ESTIMATORS, Noise, Request, Wanted, divergence
+from ._inputs import Clouds, check_sigma, clean
+from ._options import Options
+
+DEFAULT_TOL = 0.01
+# The samples estimator has exact gradients, and in float64 they should pass gradcheck.
+SAMPLES_FLOAT64_TOL = 1e-6
+
+
+def evaluate(
+    clouds: Clouds, sigma: Tensor, seed: Tensor, options: Options, wanted: Wanted
+) -> list[Tensor]:
+    """Return the value (B, 1, 1), then its gradient in each input: empty if not wanted."""
+    check_sigma(sigma)
+    smooth = (sigma > 0).flatten()
+    with torch.autocast(sigma.device.type, enabled=False):
+        if smooth.all() or not smooth.any():
+            return _evaluate_alike(clouds, sigma, seed, options, wanted)
+        groups = [
+            _evaluate_alike(Clouds(*(t[some] for t in clouds)), sigma[some], seed, options, wanted)
+            for some in (~smooth, smooth)
+        ]
+    order = smooth.argsort(stable=True).argsort()
+    return [torch.cat(parts)[order] for parts in zip(*groups, strict=True)]
+
+
+def _evaluate_alike(
+    clouds: Clouds, sigma: Tensor, seed: Tensor, options: Options, wanted: Wanted
+) -> list[Tensor]:
+    """Evaluate problems that all have noise, or all have none."""
+    smooth, through_geomloss = bool(sigma[0] > 0), options.backend == "geomloss"
+    if smooth and options.estimator == "flux":
+        _check_flux(wanted, through_geomloss)
+    backend = BACKENDS["auto" if through_geomloss else options.backend]
+    cleaned = clean(clouds, sigma, options.reach, backend)
+    problem, unit = cleaned.problem, cleaned.unit
+    exact = smooth and options.estimator == "samples" and clouds.x.dtype == torch.float64
+    tol = options.tol or (SAMPLES_FLOAT64_TOL if exact and not through_geomloss else DEFAULT_TOL)
+    blur = None if options.blur is None else options.blur / unit
+    request = Request(sigma / unit, blur, tol, options.draws, through_geomloss, wanted)
+    if smooth:
+        estimate = ESTIMATORS[options.estimator](problem, request, Noise(int(seed), sigma.device))
+    else:
+        estimate = divergence(problem, request)
+
+    gradients = list(estimate[1:])
+    if wanted.a:
+        gradients[2] = cleaned.weights_gradient(estimate.a, problem.a, cleaned.a_total)
+    if wanted.b:
+        gradients[3] = cleaned.weights_gradient(estimate.b, problem.b, cleaned.b_total)
+    outputs = [(estimate.value * unit * cleaned.validity).to(clouds.x.dtype)]
+    for source, gradient, is_wanted in zip((*clouds, sigma), gradients, wanted, strict=True):
+        output = empty_gradient(source, is_wanted)
+        outputs.append(torch.mul(gradient, cleaned.validity, out=output) if is_wanted else output)
+    return outputs
+
+
+def empty_gradient(source: Tensor, wanted: bool) -> Tensor:
+    return source.new_empty(source.shape if wanted else (len(source), 0, 0))
+
+
+def _check_flux(wanted: Wanted, through_geomloss: bool) -> None:
+    if through_geomloss:
+        raise ValueError(
+            'backend="geomloss" gives no plan, which estimator="flux" needs. '
+            'Use backend="auto" or estimator="samples".'
+        )
+    if wanted.a or wanted.b:
+        raise NotImplementedError(
+            'estimator="flux" has no gradient in x_weights or y_weights. '
+            'Use estimator="samples", or detach the weights.'
+        )

@@ -1,0 +1,99 @@
+"""Bring any input to one layout, dtype and device."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+ArrayLike = Tensor | npt.ArrayLike
+
+
+class Clouds(NamedTuple):
+    x: Tensor  # (B, N, D), float32 or float64
+    y: Tensor  # (B, M, D), the same dtype
+    a: Tensor  # (B, N, 1), float64
+    b: Tensor  # (B, M, 1), float64
+
+
+def as_clouds(
+    x: ArrayLike,
+    y: ArrayLike,
+    x_weights: ArrayLike | None,
+    y_weights: ArrayLike | None,
+    batched: bool | None,
+) -> Clouds:
+    device = next((cloud.device for cloud in (x, y) if isinstance(cloud, Tensor)), None)
+    x, y = as_points("x", x, batched, device), as_points("y", y, batched, device)
+    if x.shape[2] != y.shape[2]:
+        raise ValueError(
+            f"x has {x.shape[2]} numbers per point and y has {y.shape[2]}. Give both the same."
+        )
+    if len(x) != len(y):
+        raise ValueError(f"x holds {len(x)} clouds and y holds {len(y)}. Give both the same.")
+    dtype = torch.promote_types(x.dtype, y.dtype)
+    a, b = _as_weights("x_weights", x_weights, x), _as_weights("y_weights", y_weights, y)
+    return Clouds(x.to(dtype), y.to(dtype), a, b)
+
+
+def as_tensor(name: str, values: ArrayLike, device: torch.device | None) -> Tensor:
+    """Return real numbers as float32 or float64. Anything but a tensor moves to `device`."""
+    if not isinstance(values, Tensor):
+        # A copy, as torch cannot share reversed or read-only arrays.
+        values = torch.as_tensor(np.array(values), device=device)
+    elif device is not None and values.device != device:
+        raise ValueError(
+            f"{name} is on {values.device} but x is on {device}. Move them to one device with .to()."
+        )
+    if values.is_complex():
+        raise ValueError(f"{name} is complex. Convert it with torch.view_as_real.")
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def as_points(
+    name: str, points: ArrayLike, batched: bool | None, device: torch.device | None = None
+) -> Tensor:
+    """Return (B, N, D), with B = 1 unless `batched`."""
+    points = as_tensor(name, points, device)
+    shape = tuple(points.shape)
+    if batched is None and points.ndim == 3:
+        raise ValueError(
+            f"{name} has three axes, {shape}. Pass batched=True if it holds {shape[0]} clouds, "
+            f"or batched=False if it holds {shape[0]} points."
+        )
+    if not batched:
+        points = points[None]
+    if points.ndim < 2:
+        needed = "(clouds, points, ...)" if batched else "(points, ...)"
+        raise ValueError(f"{name} has shape {shape}. Give it the axes {needed}.")
+    if not points.numel():
+        raise ValueError(f"{name} is empty, with shape {shape}. Give it at least one point.")
+    return points.reshape(*points.shape[:2], math.prod(points.shape[2:]))
+
+
+def as_sigma(sigma: ArrayLike, x: Tensor) -> Tensor:
+    """Return (B, 1, 1), in float64."""
+    if isinstance(sigma, int | float):
+        # As a product, the number is an input of a compiled graph and not a constant in it.
+        return x.new_ones(len(x), 1, 1, dtype=torch.float64) * sigma
+    sigma = as_tensor("sigma", sigma, None)
+    if sigma.numel() not in (1, len(x)):
+        raise ValueError(
+            f"sigma has shape {tuple(sigma.shape)}. Give one number, or one for each cloud of a batch."
+        )
+    return sigma.to(x.device, torch.float64).reshape(-1, 1, 1).expand(len(x), 1, 1)
+
+
+def _as_weights(name: str, weights: ArrayLike | None, points: Tensor) -> Tensor:
+    problems, size, _ = points.shape
+    if weights is None:
+        return points.new_ones(problems, size, 1, dtype=torch.float64) / size
+    weights = as_tensor(name, weights, points.device)
+    if weights.shape not in ((size,), (problems, size)):
+        raise ValueError(
+            f"{name} has shape {tuple(weights.shape)}. Give one weight for each of the {size} "
+            "points: (points,), or (clouds, points) for a batch."
+        )
+    return weights.double().expand(problems, size)[..., None]

@@ -1,0 +1,75 @@
+"""Check the numbers, and make a clean problem of them: finite, centred and of unit size."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._backends import Backend, rounds_products
+from .._sinkhorn import Transport
+from .._tensors import norms, take, total
+from .shapes import Clouds
+
+
+@dataclass
+class Cleaned:
+    problem: Transport
+    unit: Tensor  # the length that became 1
+    a_total: Tensor  # what the weights were divided by
+    b_total: Tensor
+    validity: Tensor  # 1, or NaN for a problem with NaN or inf in it
+
+    def weights_gradient(self, gradient: Tensor, weights: Tensor, divisor: Tensor) -> Tensor:
+        """Undo the normalisation of `weights`. A point of weight zero is absent, and gets zero."""
+        if self.problem.reach is None:
+            gradient = gradient - total(weights * gradient)
+        return (gradient * self.unit / divisor).where(weights > 0, 0)
+
+
+def check_sigma(sigma: Tensor) -> None:
+    if not ((sigma >= 0) & (sigma < torch.inf)).all():
+        raise ValueError(
+            f"sigma must be finite and at least 0, not {float(sigma.detach().min()):g}. "
+            "To learn it, learn its logarithm."
+        )
+
+
+def clean(clouds: Clouds, sigma: Tensor | float, reach: float | None, backend: Backend) -> Cleaned:
+    x, a, x_finite = _without_absent_points("x_weights", clouds.x, clouds.a)
+    y, b, y_finite = _without_absent_points("y_weights", clouds.y, clouds.b)
+    finite, a_total, b_total = x_finite & y_finite, total(a), total(b)
+    points = torch.cat([x, y], 1).double()
+    if not finite.all():  # all in one place is solved at once
+        points.masked_fill_(~finite, 0)
+
+    # The point nearest the mean, as the mean itself can be far from every point.
+    mean = torch.cat([a / a_total, b / b_total], 1).mT @ points / 2
+    points -= take(points, norms(points - mean).argmin(1, keepdim=True))
+    unit = norms(points).amax(1, keepdim=True) + sigma
+    unit = unit.where(unit > 0, 1)
+    x, y = points.div_(unit).split([x.shape[1], y.shape[1]], 1)
+
+    if reach is not None:
+        a_total = b_total = torch.ones_like(unit)
+    dtype = torch.float64 if rounds_products(x.device) else clouds.x.dtype
+    scaled_reach = None if reach is None else reach / unit
+    problem = Transport(x, y, a / a_total, b / b_total, scaled_reach, backend, dtype)
+    return Cleaned(problem, unit, a_total, b_total, torch.ones_like(unit).where(finite, torch.nan))
+
+
+def _without_absent_points(
+    name: str, points: Tensor, weights: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Move the points of weight zero onto the heaviest, and tell which clouds are finite."""
+    if not (weights > 0).all():
+        if (weights < 0).any():
+            raise ValueError(f"{name} has a negative entry. Use abs, softmax or clamp(min=0).")
+        if (total(weights) == 0).any():
+            raise ValueError(
+                f"{name} is all zero for a cloud. Give weight to at least one point, "
+                "or two with split=True."
+            )
+        points = points.where(weights != 0, take(points, weights.argmax(1, keepdim=True)))
+    # Zero times a number is zero unless that is NaN or inf, and such a sum cannot overflow.
+    finite = ((points * 0).sum((1, 2), keepdim=True) + total(weights)).isfinite()
+    return points, weights.where(finite, 1), finite

@@ -1,0 +1,81 @@
+"""The loss as a module."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ._functional import REDUCTIONS, smooth_wasserstein
+from ._inputs import ArrayLike, check_sigma
+from ._options import Options, check_choice
+
+
+class SmoothWassersteinLoss(nn.Module):
+    """The Gaussian-smoothed 1-Wasserstein distance between two clouds of points.
+
+    The arguments are those of `smooth_wasserstein`. `sigma` is a buffer, or a parameter if it is
+    given as one, so it is in the `state_dict`. Assign to it to follow a schedule.
+
+    Example:
+        >>> criterion = SmoothWassersteinLoss(sigma=0.1)
+        >>> criterion(generator(z), real).backward()
+    """
+
+    sigma: Tensor
+
+    def __init__(
+        self,
+        sigma: float | Tensor,
+        *,
+        estimator: str = "flux",
+        draws: int = 1,
+        blur: float | None = None,
+        tol: float | None = None,
+        reach: float | None = None,
+        batched: bool | None = None,
+        reduction: str = "mean",
+        backend: str = "auto",
+        generator: torch.Generator | None = None,
+    ):
+        super().__init__()
+        # Bad options should fail here, and not in the first training step.
+        Options(estimator, draws, blur, tol, reach, backend)
+        check_choice("reduction", reduction, REDUCTIONS)
+        self.register_buffer("sigma", torch.zeros((), dtype=torch.float64))
+        self.sigma = sigma  # type: ignore[assignment]
+        check_sigma(self.sigma)
+        self.estimator, self.draws, self.blur, self.tol = estimator, draws, blur, tol
+        self.reach, self.batched, self.reduction = reach, batched, reduction
+        self.backend, self.generator = backend, generator
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "sigma" and not isinstance(value, Tensor):
+            value = self.sigma.new_tensor(value)
+        super().__setattr__(name, value)
+
+    def forward(
+        self,
+        x: ArrayLike,
+        y: ArrayLike,
+        x_weights: ArrayLike | None = None,
+        y_weights: ArrayLike | None = None,
+    ) -> Tensor:
+        return smooth_wasserstein(
+            x,
+            y,
+            self.sigma,
+            x_weights=x_weights,
+            y_weights=y_weights,
+            estimator=self.estimator,
+            draws=self.draws,
+            blur=self.blur,
+            tol=self.tol,
+            reach=self.reach,
+            batched=self.batched,
+            reduction=self.reduction,
+            backend=self.backend,
+            generator=self.generator,
+        )
+
+    def extra_repr(self) -> str:
+        return f"sigma={self.sigma.tolist()}, estimator={self.estimator!r}"
