@@ -15,7 +15,7 @@ def differentiable_value(clouds: Clouds, sigma: Tensor, seed: Tensor, options: O
     """Return each problem's value, (B,)."""
     inputs = (*clouds, sigma)
     wanted = Wanted(*(torch.is_grad_enabled() and source.requires_grad for source in inputs))
-    outputs: tuple[Tensor, ...] = _Loss.apply(*inputs, seed, options, wanted)  # type: ignore[no-untyped-call]
+    outputs: tuple[Tensor, ...] = _Loss.apply(*inputs, seed, options, wanted)
     return outputs[0].flatten()
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from ._backends import BACKENDS
 from ._estimators import ESTIMATORS
 
-# geomloss takes about 10 / tol steps.
+# geomloss takes some 10 / tol steps.
 GEOMLOSS_MIN_TOL = 1e-4
 
 
@@ -35,7 +35,7 @@ class Options:
                 raise ValueError(f"{name} must be positive and finite, not {value}.")
         if self.backend == "geomloss" and self.tol is not None and self.tol < GEOMLOSS_MIN_TOL:
             raise ValueError(
-                f'backend="geomloss" cannot reach a tol below {GEOMLOSS_MIN_TOL}. Use backend="auto".'
+                f'geomloss cannot reach a tol below {GEOMLOSS_MIN_TOL}. Use backend="auto".'
             )
 
 

@@ -14,7 +14,8 @@ def total(values: Tensor) -> Tensor:
 
 
 def norms(vectors: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    lengths: Tensor = torch.linalg.vector_norm(vectors, dim=-1, keepdim=True)
+    return lengths
 
 
 def divide(numerator: Tensor, denominator: Tensor) -> Tensor:

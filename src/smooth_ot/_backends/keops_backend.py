@@ -41,22 +41,22 @@ class KeOpsKernel:
         return KeOpsKernel(self._y, self._x, self._column, self._row, self._rate)
 
     def apply(self, v: Tensor) -> Tensor:
-        return reduce(self._entries * variable(v, 1), "Sum", self._x)
+        return reduce(self._entries * variable(v, 1), "Sum", self._x, self._y)
 
     def lengths(self, v: Tensor, band: Band | None = None) -> Tensor:
-        return reduce(self._lengths(v, band), "Sum", self._x)
+        return reduce(self._lengths(v, band), "Sum", self._x, self._y)
 
     def directions(self, v: Tensor) -> Tensor:
         # KeOps defines the normalised zero vector as zero.
-        return reduce(self._entries * variable(v, 1) * self._gaps.normalize(), "Sum", self._x)
+        return reduce(
+            self._entries * variable(v, 1) * self._gaps.normalize(), "Sum", self._x, self._y
+        )
 
     def draw(self, v: Tensor, band: Band, rows: Tensor, levels: Tensor) -> Tensor:
         x, size = take(self._x, rows), self._y.shape[1]
         picked = KeOpsKernel(x, self._y, take(self._row, rows), self._column, self._rate)
         terms = picked._lengths(v, band)
-        j = variable(
-            torch.arange(size, dtype=x.dtype, device=x.device).view(1, -1, 1).expand_as(v), 1
-        )
+        j = variable(torch.arange(size, dtype=x.dtype, device=x.device)[:, None].expand_as(v), 1)
         first, stride = torch.zeros_like(rows), 1
         while stride * FAN_OUT < size:
             stride *= FAN_OUT
@@ -65,7 +65,9 @@ class KeOpsKernel:
             # one_hot rounds, and has no bounds check.
             lower_edge = _per_row(first + stride / 2 - 0.5 - stride, x)
             bins = (j - lower_edge) * _per_row(levels.new_tensor(1 / stride), x)
-            sums = reduce(bins.clamp(0, FAN_OUT + 1).one_hot(FAN_OUT + 2) * terms, "Sum", x)
+            sums = reduce(
+                bins.clamp(0, FAN_OUT + 1).one_hot(FAN_OUT + 2) * terms, "Sum", x, self._y
+            )
             cumulative = sums.cumsum(-1, dtype=torch.float64)
             passed = cumulative[..., 1:FAN_OUT] <= levels * cumulative[..., -1:]
             first = first + stride * passed.sum(-1, keepdim=True)
@@ -87,14 +89,14 @@ class KeOpsPairs:
     def kernel(self, h: Tensor, eps: Tensor, dtype: torch.dtype) -> tuple[KeOpsKernel, Tensor]:
         # KeOps gives wrong numbers, silently, for mixed dtypes.
         x, y, h, rate = (values.to(dtype) for values in (self._x, self._y, h, 1 / eps))
-        shift = reduce(variable(h, 1) - _per_row(rate, x) * _gaps(x, y).norm2(), "Max", x)
+        shift = reduce(variable(h, 1) - _per_row(rate, x) * _gaps(x, y).norm2(), "Max", x, y)
         return KeOpsKernel(x, y, -shift, h, rate), shift.double()
 
     def gaussian_log_sum(self, h: Tensor) -> Tensor:
-        return reduce(self._gaussian(h), "LogSumExp", self._x)
+        return reduce(self._gaussian(h), "LogSumExp", self._x, self._y)
 
     def gaussian_mean(self, h: Tensor, values: Tensor) -> Tensor:
-        return reduce(self._gaussian(h), "SumSoftMaxWeight", self._x, variable(values, 1))
+        return reduce(self._gaussian(h), "SumSoftMaxWeight", self._x, self._y, variable(values, 1))
 
     def _gaussian(self, h: Tensor) -> Symbolic:
         return variable(h, 1) - _gaps(self._x, self._y).sqnorm2() / 2

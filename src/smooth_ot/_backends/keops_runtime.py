@@ -43,25 +43,33 @@ def _lazy_tensor() -> Any:
 
 
 def variable(values: Tensor, axis: int) -> Symbolic:
-    """Index `values` (B, N, F) by i (axis 0) or by j (axis 1)."""
-    values = values.contiguous()
-    if len(values) == 1:  # any batch axis picks a slower KeOps kernel
-        return _lazy_tensor()(values[0], axis=axis)
-    return _lazy_tensor()(values.unsqueeze(2 - axis))
+    """Index the points of a whole batch, (B, N, F), by i (axis 0) or by j (axis 1)."""
+    return _lazy_tensor()(values.flatten(0, 1).contiguous(), axis=axis)
 
 
-def reduce(formula: Symbolic, reduction: str, x: Tensor, other: Symbolic = None) -> Tensor:
-    """Reduce `formula` over j, for each point of `x`."""
+def reduce(
+    formula: Symbolic, reduction: str, x: Tensor, y: Tensor, other: Symbolic = None
+) -> Tensor:
+    """For each point of `x`, reduce `formula` over the points of `y` in the same problem."""
     # KeOps's own "auto" ignores the tensors' device.
     backend = "GPU_1D" if x.is_cuda else "CPU"
+    ranges = _diagonal_blocks(x, y) if len(x) > 1 else None  # ranges pick a slower kernel
+    routine = formula.reduction(reduction, other, dim=1, call=False)
+    key = (routine.callfun.formula, x.dtype, backend, ranges is None)
     if x.is_cuda:  # KeOps launches on the null stream, which does not wait for side streams
         torch.cuda.current_stream(x.device).synchronize()
-    routine = formula.reduction(reduction, other, dim=formula.nbatchdims + 1, call=False)
-    key = (routine.callfun.formula, x.dtype, backend, len(x) == 1)
     with nullcontext() if key in _compiled else _compiling():
-        result: Tensor = routine(backend=backend)
+        result: Tensor = routine(backend=backend, ranges=ranges)
     _compiled.add(key)
     return result.view(*x.shape[:2], -1)
+
+
+def _diagonal_blocks(x: Tensor, y: Tensor) -> tuple[Tensor, ...]:
+    """Describe a batch as KeOps ranges. Its batch axes fail on clouds of one point."""
+    ends = torch.arange(1, len(x) + 1, device=x.device)
+    blocks = torch.stack([ends - 1, ends], 1)
+    rows, columns = blocks * x.shape[1], blocks * y.shape[1]
+    return rows, ends, columns, columns, ends, rows
 
 
 @cache
@@ -69,6 +77,6 @@ def works_on(device: torch.device) -> bool:
     """Try a real reduction: after a failed build, KeOps still reports CUDA as available."""
     ones = torch.ones(1, 2, 1, device=device)
     try:
-        return bool(reduce(variable(ones, 0) * variable(ones, 1), "Sum", ones).eq(2).all())
+        return bool(reduce(variable(ones, 0) * variable(ones, 1), "Sum", ones, ones).eq(2).all())
     except BackendError:
         return False

@@ -171,8 +171,11 @@ class TorchPairs:
         queries = pad(self._x, (0, width - dim), value=1.0)
         keys = pad(self._y, (0, width - dim))
         keys[..., dim : dim + 1] = h - norms(self._y).square_() / 2
-        one_head = (part[:, None] for part in (queries, keys, pad(values, (0, width - features))))
-        return scaled_dot_product_attention(*one_head, scale=1.0)[:, 0, :, :features]
+        values = pad(values, (0, width - features))
+        means = scaled_dot_product_attention(
+            queries[:, None], keys[:, None], values[:, None], scale=1.0
+        )
+        return means[:, 0, :, :features]
 
     def _prepare(self, dtype: torch.dtype) -> None:
         if self._matrix is not None and self._matrix.dtype == dtype:

@@ -1,26 +1,52 @@
 """The divergence from geomloss's `SamplesLoss`, for matching numbers published with it."""
 
+import warnings
+
 import torch
 from torch import Tensor
 
+from .._errors import ConvergenceWarning
 from .._sinkhorn import Transport
 from .common import Estimate
 
 # geomloss floors distances at 1e-4, whatever their unit. In this unit the floor does no harm.
 EXTENT = 1e5
+# geomloss takes one step for each eps and tests nothing. So eps falls ever more slowly, until
+# the answer holds still.
+SCALINGS = [1 - 0.04 / 4**level for level in range(6)]
 
 
 def through_geomloss(problem: Transport, eps: Tensor, tol: float) -> Estimate:
-    """geomloss takes one step for each eps, so a slower fall of eps stands in for a tolerance."""
-    each = [_one_problem(problem, index, float(blur), tol) for index, blur in enumerate(eps)]
+    each = [_converged(problem, index, float(blur), tol) for index, blur in enumerate(eps)]
     return Estimate(*(torch.stack(field) for field in zip(*each, strict=True)))
 
 
-def _one_problem(problem: Transport, index: int, blur: float, tol: float) -> list[Tensor]:
+def _converged(problem: Transport, index: int, blur: float, tol: float) -> list[Tensor]:
+    before = _run(problem, index, blur, SCALINGS[0])
+    # The value, then the points' gradients: each with its tolerance and its rounding error.
+    rounding = problem.resolution[index], 1e-6 * problem.a[index].norm()
+    limits = [(tol, rounding[0]), (5 * tol, rounding[1]), (5 * tol, rounding[1])]
+    for scaling in SCALINGS[1:]:
+        after = _run(problem, index, blur, scaling)
+        checks = zip(before, after, limits, strict=False)
+        if all(
+            (new - old).norm() <= share * new.norm() + floor for old, new, (share, floor) in checks
+        ):
+            return after
+        before = after
+    warnings.warn(
+        f'geomloss did not reach tol={tol:g}. Raise blur or tol, or use backend="auto".',
+        ConvergenceWarning,
+        stacklevel=2,
+    )
+    return before
+
+
+def _run(problem: Transport, index: int, blur: float, scaling: float) -> list[Tensor]:
+    """Return the value, and its gradients in x, y, a and b."""
     from geomloss import SamplesLoss
 
-    extent = max(float(problem.extent[index]), blur)
-    zoom = EXTENT / extent
+    zoom = EXTENT / max(float(problem.extent[index]), blur)
     reach = None if problem.reach is None else float(problem.reach[index])
     loss = SamplesLoss(
         "sinkhorn",
@@ -28,14 +54,12 @@ def _one_problem(problem: Transport, index: int, blur: float, tol: float) -> lis
         blur=zoom * blur,
         reach=reach and zoom * reach,
         diameter=2 * EXTENT,
-        scaling=1 - tol / 2,
+        scaling=scaling,
     )
     # These also restore the caller's grad mode, which SamplesLoss changes.
     with torch.inference_mode(False), torch.enable_grad():
-        inputs = [
-            t[index].clone().requires_grad_() for t in (problem.x, problem.y, problem.a, problem.b)
-        ]
-        x, y, a, b = inputs
+        sources = (problem.x, problem.y, problem.a, problem.b)
+        x, y, a, b = inputs = [source[index].clone().requires_grad_() for source in sources]
         value = loss(a[:, 0], zoom * x, b[:, 0], zoom * y) / zoom
         gradients = torch.autograd.grad(value, inputs)
     # geomloss's backward pass has reach + blur / 2 where the derivative has reach + blur.

@@ -54,5 +54,5 @@ def _moments(factors: Tensor, positions: Tensor) -> Tensor:
 
 def _pull(factors: Tensor, positions: Tensor, moments: Tensor) -> Tensor:
     """Sum (factors . other factors) (other position - position), from the others' moments."""
-    sums = (factors[..., None] * moments.unflatten(2, (factors.shape[-1], -1))).sum(2)
+    sums = (factors[..., None] * torch.unflatten(moments, 2, (factors.shape[-1], -1))).sum(2)
     return sums[..., :-1] - sums[..., -1:] * positions

@@ -45,7 +45,7 @@ def as_tensor(name: str, values: ArrayLike, device: torch.device | None) -> Tens
         values = torch.as_tensor(np.array(values), device=device)
     elif device is not None and values.device != device:
         raise ValueError(
-            f"{name} is on {values.device} but x is on {device}. Move them to one device with .to()."
+            f"{name} is on {values.device} but x is on {device}. Move one of them with .to()."
         )
     if values.is_complex():
         raise ValueError(f"{name} is complex. Convert it with torch.view_as_real.")
@@ -81,7 +81,7 @@ def as_sigma(sigma: ArrayLike, x: Tensor) -> Tensor:
     sigma = as_tensor("sigma", sigma, None)
     if sigma.numel() not in (1, len(x)):
         raise ValueError(
-            f"sigma has shape {tuple(sigma.shape)}. Give one number, or one for each cloud of a batch."
+            f"sigma has shape {tuple(sigma.shape)}. Give one number, or one for each cloud."
         )
     return sigma.to(x.device, torch.float64).reshape(-1, 1, 1).expand(len(x), 1, 1)
 

@@ -33,6 +33,8 @@ class _Iterate(NamedTuple):
 
 
 class Stage:
+    _now: _Iterate
+
     def __init__(self, problem: Transport, g: Tensor, eps: Tensor, dtype: torch.dtype):
         self._problem, self._eps, self.dtype = problem, eps, dtype
         self._b = problem.b.to(dtype)
