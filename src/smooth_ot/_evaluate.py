@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from ._backends import BACKENDS
+from ._backends import select
 from ._estimators import ESTIMATORS, Noise, Request, Wanted, divergence
 from ._inputs import Clouds, check_sigma, clean
 from ._options import Options
 
 DEFAULT_TOL = 0.01
-# The samples estimator has exact gradients, and in float64 they should pass gradcheck.
-SAMPLES_FLOAT64_TOL = 1e-6
+GRADCHECK_TOL = 1e-6
 
 
 def evaluate(
@@ -37,11 +36,10 @@ def _evaluate_alike(
     smooth, through_geomloss = bool(sigma[0] > 0), options.backend == "geomloss"
     if smooth and options.estimator == "flux":
         _check_flux(wanted, through_geomloss)
-    backend = BACKENDS["auto" if through_geomloss else options.backend]
+    backend = select("auto" if through_geomloss else options.backend, options.process_group)
     cleaned = clean(clouds, sigma, options.reach, backend)
     problem, unit = cleaned.problem, cleaned.unit
-    exact = smooth and options.estimator == "samples" and clouds.x.dtype == torch.float64
-    tol = options.tol or (SAMPLES_FLOAT64_TOL if exact and not through_geomloss else DEFAULT_TOL)
+    tol = options.tol or _default_tol(options, smooth, clouds.x.dtype)
     blur = None if options.blur is None else options.blur / unit
     request = Request(sigma / unit, blur, tol, options.draws, through_geomloss, wanted)
     if smooth:
@@ -62,7 +60,14 @@ def _evaluate_alike(
 
 
 def empty_gradient(source: Tensor, wanted: bool) -> Tensor:
-    return source.new_empty(source.shape if wanted else (len(source), 0, 0))
+    return source.new_empty(source.shape if wanted else (source.shape[0], 0, 0))
+
+
+def _default_tol(options: Options, smooth: bool, dtype: torch.dtype) -> float:
+    """The samples estimator has exact gradients, which float64 shows where that is cheap."""
+    cheap = options.reach is None and options.backend != "geomloss"
+    exact = smooth and options.estimator == "samples" and dtype == torch.float64
+    return GRADCHECK_TOL if exact and cheap else DEFAULT_TOL
 
 
 def _check_flux(wanted: Wanted, through_geomloss: bool) -> None:

@@ -1,11 +1,17 @@
 """The losses as functions."""
 
+from __future__ import annotations
+
+from collections.abc import Callable
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from ._autograd import differentiable_value
-from ._inputs import ArrayLike, as_clouds, as_sigma
+from ._inputs import ArrayLike, Clouds, Inputs, as_clouds, as_sigma, from_first_rank, gather_clouds
 from ._options import Options, check_choice
+from ._split import split_value
 
 REDUCTIONS = ("mean", "sum", "none")
 
@@ -22,10 +28,12 @@ def smooth_wasserstein(
     blur: float | None = None,
     tol: float | None = None,
     reach: float | None = None,
+    split: bool = False,
     batched: bool | None = None,
     reduction: str = "mean",
     backend: str = "auto",
     generator: torch.Generator | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """Estimate W1(P * N(0, sigma^2 I), Q * N(0, sigma^2 I)) for the clouds x ~ P and y ~ Q.
 
@@ -41,21 +49,25 @@ def smooth_wasserstein(
             for low dimensions, and has exact gradients, in the weights too.
         draws: Multiplies the Monte Carlo work, for less noise.
         blur: Sinkhorn's eps, chosen from the data by default.
-        tol: The solver's relative tolerance: 0.01 by default, 1e-6 for "samples" in float64.
+        tol: The solver's relative tolerance: 0.01 by default, or 1e-6 for "samples" in float64
+            without `reach`.
         reach: Unbalanced transport: mass that would travel much further than this is destroyed
             and made instead. Weights are then masses, and are not normalised.
+        split: Correct for the batch size with random halves of each cloud. The result is then a
+            training signal that can be negative, and not a distance.
         batched: Whether the first axis counts independent problems. Needed for three axes.
         reduction: "mean", "sum" or "none", over a batch.
         backend: "auto", "torch" or "keops"; or "geomloss", except with "flux".
         generator: The source of randomness, by default torch's global CPU generator.
+        process_group: Compute one loss over all its ranks' points. The gradients are scaled for
+            DistributedDataParallel, which averages them.
 
     Returns:
         A scalar, or (B,) for a batch with `reduction="none"`; float64 if x or y is, else float32.
     """
-    options = Options(estimator, draws, blur, tol, reach, backend)
-    device = "cpu" if generator is None else generator.device
-    seed = torch.randint(2**62, (), generator=generator, device=device)
-    return _loss(x, y, x_weights, y_weights, sigma, seed, options, batched, reduction)
+    inputs = Inputs(x, y, x_weights, y_weights, batched)
+    options = Options(estimator, draws, blur, tol, reach, backend, process_group)
+    return _loss(inputs, sigma, options, split, reduction, generator, noisy=True)
 
 
 def sinkhorn_divergence(
@@ -67,34 +79,53 @@ def sinkhorn_divergence(
     y_weights: ArrayLike | None = None,
     tol: float | None = None,
     reach: float | None = None,
+    split: bool = False,
     batched: bool | None = None,
     reduction: str = "mean",
     backend: str = "auto",
+    generator: torch.Generator | None = None,
+    process_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """Compute OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, for the cost |x - y| and eps = `blur`.
 
     This is what `geomloss.SamplesLoss("sinkhorn", p=1, blur=blur)` tends to as it converges.
-    There is no noise. The other arguments are those of `smooth_wasserstein`.
+    There is no noise, so only `split` uses `generator`. The other arguments are those of
+    `smooth_wasserstein`.
     """
-    options = Options(blur=blur, tol=tol, reach=reach, backend=backend)
-    seed = torch.zeros((), dtype=torch.int64, device="cpu")
-    return _loss(x, y, x_weights, y_weights, 0.0, seed, options, batched, reduction)
+    inputs = Inputs(x, y, x_weights, y_weights, batched)
+    options = Options(blur=blur, tol=tol, reach=reach, backend=backend, process_group=process_group)
+    return _loss(inputs, 0.0, options, split, reduction, generator, noisy=False)
 
 
 def _loss(
-    x: ArrayLike,
-    y: ArrayLike,
-    x_weights: ArrayLike | None,
-    y_weights: ArrayLike | None,
+    inputs: Inputs,
     sigma: float | Tensor,
-    seed: Tensor,
     options: Options,
-    batched: bool | None,
+    split: bool,
     reduction: str,
+    generator: torch.Generator | None,
+    noisy: bool,
 ) -> Tensor:
+    group = options.process_group
+    if group is not None and torch.compiler.is_compiling():  # the shards' sizes are data
+        eager: Callable[..., Tensor] = torch.compiler.disable(_loss)
+        return eager(inputs, sigma, options, split, reduction, generator, noisy)
     check_choice("reduction", reduction, REDUCTIONS)
-    clouds = as_clouds(x, y, x_weights, y_weights, batched)
-    values = differentiable_value(clouds, as_sigma(sigma, clouds.x), seed, options)
-    if batched and reduction == "none":
+    clouds = as_clouds(inputs) if group is None else gather_clouds(inputs, sigma, group)
+    sigmas, device = as_sigma(sigma, clouds.x), clouds.x.device
+
+    def random_integers(*shape: int) -> Tensor:
+        source = "cpu" if generator is None else generator.device
+        drawn = torch.randint(2**53, shape, generator=generator, device=source)
+        return drawn if group is None else from_first_rank(drawn, device, group)
+
+    seed = random_integers() if noisy else torch.zeros((), dtype=torch.int64, device="cpu")
+
+    def value(problems: Clouds) -> Tensor:
+        repeated = sigmas.repeat(problems.x.shape[0] // sigmas.shape[0], 1, 1)
+        return differentiable_value(problems, repeated, seed, options)
+
+    values = split_value(clouds, random_integers, value) if split else value(clouds)
+    if inputs.batched and reduction == "none":
         return values
     return values.sum() if reduction == "sum" else values.mean()

@@ -1,8 +1,11 @@
 """The loss as a module."""
 
+from __future__ import annotations
+
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from ._functional import REDUCTIONS, smooth_wasserstein
@@ -32,21 +35,23 @@ class SmoothWassersteinLoss(nn.Module):
         blur: float | None = None,
         tol: float | None = None,
         reach: float | None = None,
+        split: bool = False,
         batched: bool | None = None,
         reduction: str = "mean",
         backend: str = "auto",
         generator: torch.Generator | None = None,
+        process_group: dist.ProcessGroup | None = None,
     ):
         super().__init__()
         # Bad options should fail here, and not in the first training step.
-        Options(estimator, draws, blur, tol, reach, backend)
+        Options(estimator, draws, blur, tol, reach, backend, process_group)
         check_choice("reduction", reduction, REDUCTIONS)
         self.register_buffer("sigma", torch.zeros((), dtype=torch.float64))
         self.sigma = sigma  # type: ignore[assignment]
         check_sigma(self.sigma)
         self.estimator, self.draws, self.blur, self.tol = estimator, draws, blur, tol
-        self.reach, self.batched, self.reduction = reach, batched, reduction
-        self.backend, self.generator = backend, generator
+        self.reach, self.split, self.batched, self.reduction = reach, split, batched, reduction
+        self.backend, self.generator, self.process_group = backend, generator, process_group
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sigma" and not isinstance(value, Tensor):
@@ -71,10 +76,12 @@ class SmoothWassersteinLoss(nn.Module):
             blur=self.blur,
             tol=self.tol,
             reach=self.reach,
+            split=self.split,
             batched=self.batched,
             reduction=self.reduction,
             backend=self.backend,
             generator=self.generator,
+            process_group=self.process_group,
         )
 
     def extra_repr(self) -> str:

@@ -1,10 +1,13 @@
 """The options that all public calls share, checked once."""
 
+from __future__ import annotations
+
 import math
 from collections.abc import Collection
 from dataclasses import dataclass
 from numbers import Integral
 
+import torch.distributed as dist
 from torch import Tensor
 
 from ._backends import BACKENDS
@@ -22,6 +25,7 @@ class Options:
     tol: float | None = None
     reach: float | None = None
     backend: str = "auto"
+    process_group: dist.ProcessGroup | None = None
 
     def __post_init__(self) -> None:
         check_choice("estimator", self.estimator, ESTIMATORS)
@@ -37,6 +41,12 @@ class Options:
             raise ValueError(
                 f'geomloss cannot reach a tol below {GEOMLOSS_MIN_TOL}. Use backend="auto".'
             )
+        if self.backend == "geomloss" and self.process_group is not None:
+            raise ValueError('geomloss cannot share work in a process_group. Use backend="auto".')
+
+    def plain(self) -> tuple[str, int, float | None, float | None, float | None, str]:
+        """The options that a custom operator can take."""
+        return self.estimator, self.draws, self.blur, self.tol, self.reach, self.backend
 
 
 def check_choice(name: str, value: str, choices: Collection[str]) -> None:

@@ -1,14 +1,29 @@
 """Pairwise reductions behind one small interface, and the choice among its implementations."""
 
+from __future__ import annotations
+
+from functools import partial
+
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from .keops_backend import KeOpsPairs
 from .keops_runtime import works_on
 from .protocol import Backend, Band, Kernel, Pairs
+from .sharded import ShardedPairs, all_gather
 from .torch_backend import TorchPairs, fits_cache
 
-__all__ = ["BACKENDS", "Backend", "Band", "Kernel", "Pairs", "rounds_products"]
+__all__ = [
+    "BACKENDS",
+    "Backend",
+    "Band",
+    "Kernel",
+    "Pairs",
+    "all_gather",
+    "rounds_products",
+    "select",
+]
 
 # KeOps spends D operations on each pair, where torch has a matrix product.
 KEOPS_MAX_DIM = 16
@@ -32,3 +47,7 @@ BACKENDS: dict[str, Backend] = {
     "torch": TorchPairs,
     "keops": KeOpsPairs,
 }
+
+
+def select(name: str, group: dist.ProcessGroup | None = None) -> Backend:
+    return BACKENDS[name] if group is None else partial(ShardedPairs, BACKENDS[name], group)

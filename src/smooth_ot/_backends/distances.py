@@ -35,7 +35,7 @@ def tiles(x: Tensor, y: Tensor) -> Iterator[Tile]:
 
 
 class Distances:
-    """|x_i - y_j| for float64 clouds, read from `stored` or else computed on demand."""
+    """|x_i - y_j|, read from `stored` or else computed on demand."""
 
     def __init__(self, x: Tensor, y: Tensor, dtype: torch.dtype, stored: Tensor | None = None):
         self.x, self.y, self.dtype, self.stored = x, y, dtype, stored

@@ -1,6 +1,7 @@
 """Loading KeOps and launching its reductions safely. Nothing is imported before first use."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -17,6 +18,8 @@ from .._errors import BackendError
 Symbolic = Any  # pykeops has no type annotations
 
 _compiled: set[tuple[object, ...]] = set()
+# KeOps keeps the arguments of a call on an object that all threads share.
+_launching = threading.Lock()
 
 
 @contextmanager
@@ -58,7 +61,7 @@ def reduce(
     key = (routine.callfun.formula, x.dtype, backend, ranges is None)
     if x.is_cuda:  # KeOps launches on the null stream, which does not wait for side streams
         torch.cuda.current_stream(x.device).synchronize()
-    with nullcontext() if key in _compiled else _compiling():
+    with _launching, nullcontext() if key in _compiled else _compiling():
         result: Tensor = routine(backend=backend, ranges=ranges)
     _compiled.add(key)
     return result.view(*x.shape[:2], -1)

@@ -56,10 +56,10 @@ class Pairs(Protocol):
         """
 
     def gaussian_log_sum(self, h: Tensor) -> Tensor:
-        """Return log sum_j exp(h_j - C_ij^2 / 2), for float64 clouds and a finite `h`."""
+        """Return log sum_j exp(h_j - C_ij^2 / 2), in the clouds' dtype, for a finite `h`."""
 
     def gaussian_mean(self, h: Tensor, values: Tensor) -> Tensor:
-        """Return sum_j softmax_j(h_j - C_ij^2 / 2) values_j, for clouds of either dtype."""
+        """Return sum_j softmax_j(h_j - C_ij^2 / 2) values_j, likewise."""
 
 
 Backend = Callable[[Tensor, Tensor], Pairs]

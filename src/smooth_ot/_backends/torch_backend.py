@@ -23,7 +23,7 @@ LOG2_E = math.log2(math.e)
 
 
 def fits_cache(x: Tensor, y: Tensor, dtype: torch.dtype) -> bool:
-    return 2 * len(x) * x.shape[1] * y.shape[1] * dtype.itemsize <= CACHE_BYTES
+    return 2 * x.shape[0] * x.shape[1] * y.shape[1] * dtype.itemsize <= CACHE_BYTES
 
 
 def _by_tiles(x: Tensor, y: Tensor, reduce: Callable[[Tile], Tensor]) -> Tensor:

@@ -13,7 +13,7 @@ from .common import UNWANTED, Estimate, Request
 from .geomloss_route import through_geomloss
 
 # The divergence reads up to eps log(N) below W1.
-EPS_PER_COST = 1 / 200
+EPS_PER_COST = 1 / 320
 # Clouds that simple tests cannot tell apart by this share of eps may be near copies.
 NEAR_COPY = 0.01
 

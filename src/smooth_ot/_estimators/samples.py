@@ -15,17 +15,28 @@ from .pooling import Pool
 from .slots import allot
 
 MIN_PAIRS = 512
+# W1 has a rougher gradient, so it takes over only from a value that is clearly too high.
+CAP_MARGIN = 1.05
 # A smaller relative difference of the two densities is rounding.
 EQUAL_DENSITY = 1e-12
 
 
 def samples(problem: Transport, request: Request, noise: Noise) -> Estimate:
+    """Noisy clouds lie too far apart in high dimensions, so W1, an upper bound, caps the value."""
+    noisy = _between_noisy_clouds(problem, request, noise)
+    cap = divergence(problem, replace(request, blur=None, through_geomloss=False))
+    capped = CAP_MARGIN * cap.value < noisy.value
+    return Estimate(*(torch.where(capped, *fields) for fields in zip(cap, noisy, strict=True)))
+
+
+def _between_noisy_clouds(problem: Transport, request: Request, noise: Noise) -> Estimate:
     sigma, size = request.sigma, problem.x.shape[1]
     points = torch.cat([problem.x, problem.y], 1) / sigma
     weights = torch.cat([pad(problem.a, (0, 1)), pad(problem.b, (1, 0))], 1)
     importance = weights.sum(-1, keepdim=True)
     slots = allot(importance > 0, importance, request.draws * max(points.shape[1], MIN_PAIRS))
     z = noise.gaussian(*slots.owner.shape[:2], points.shape[-1])
+    z /= z.square().mean(1, keepdim=True).sqrt()  # at a large sigma, the value follows this moment
     z, owner = torch.cat([z, -z], 1), slots.owner.repeat(1, 2, 1)
     noisy = take(points, owner) + z
     pool = Pool(points, weights, noisy, slots.counts, problem.backend)
@@ -60,8 +71,10 @@ def _between_surpluses(
 ) -> Estimate:
     """Move only what one smoothed cloud has more of than the other. W1 depends on nothing else."""
     p, q = masses.split(1, -1)
-    gap = (p - q).where((p - q).abs() > EQUAL_DENSITY * (p + q), 0)
-    distinct = (gap > 0).any(1, keepdim=True) & (gap < 0).any(1, keepdim=True)
+    # Where the densities are equal, a token surplus keeps the critic known for the gradient.
+    token = EQUAL_DENSITY * (p + q)
+    gap = (p - q).where((p - q).abs() > token, token)
+    distinct = (gap < 0).any(1, keepdim=True)
     moved = total(gap.abs()) / 2 * distinct
     (x_index, a), (y_index, b) = _positive_part(gap, distinct), _positive_part(-gap, distinct)
     x, y = take(pool, x_index), take(pool, y_index)

@@ -3,17 +3,22 @@
 `shapes` needs no values, so torch's transforms can trace it. `values` runs inside the operator.
 """
 
-from .shapes import ArrayLike, Clouds, as_clouds, as_points, as_sigma, as_tensor
-from .values import Cleaned, check_sigma, clean
+from .ranks import from_first_rank, gather_clouds
+from .shapes import ArrayLike, Clouds, Inputs, as_clouds, as_points, as_sigma, as_tensor
+from .values import Cleaned, check_sigma, clean, onto_heaviest
 
 __all__ = [
     "ArrayLike",
     "Cleaned",
     "Clouds",
+    "Inputs",
     "as_clouds",
     "as_points",
     "as_sigma",
     "as_tensor",
     "check_sigma",
     "clean",
+    "from_first_rank",
+    "gather_clouds",
+    "onto_heaviest",
 ]

@@ -11,6 +11,14 @@ from torch import Tensor
 ArrayLike = Tensor | npt.ArrayLike
 
 
+class Inputs(NamedTuple):
+    x: ArrayLike
+    y: ArrayLike
+    x_weights: ArrayLike | None
+    y_weights: ArrayLike | None
+    batched: bool | None
+
+
 class Clouds(NamedTuple):
     x: Tensor  # (B, N, D), float32 or float64
     y: Tensor  # (B, M, D), the same dtype
@@ -18,14 +26,14 @@ class Clouds(NamedTuple):
     b: Tensor  # (B, M, 1), float64
 
 
-def as_clouds(
-    x: ArrayLike,
-    y: ArrayLike,
-    x_weights: ArrayLike | None,
-    y_weights: ArrayLike | None,
-    batched: bool | None,
-) -> Clouds:
-    device = next((cloud.device for cloud in (x, y) if isinstance(cloud, Tensor)), None)
+def as_clouds(inputs: Inputs) -> Clouds:
+    return finish(inputs, as_shards(inputs))
+
+
+def as_shards(inputs: Inputs) -> Clouds:
+    """Return what may be only a part of the clouds: maybe empty, and with default weights of 1."""
+    x, y, x_weights, y_weights, batched = inputs
+    device = x.device if isinstance(x, Tensor) else y.device if isinstance(y, Tensor) else None
     x, y = as_points("x", x, batched, device), as_points("y", y, batched, device)
     if x.shape[2] != y.shape[2]:
         raise ValueError(
@@ -38,11 +46,22 @@ def as_clouds(
     return Clouds(x.to(dtype), y.to(dtype), a, b)
 
 
+def finish(inputs: Inputs, whole: Clouds) -> Clouds:
+    """Do what needs the whole clouds: refuse empty ones, and give default weights a sum of 1."""
+    x, y, a, b = whole
+    for name, points in (("x", x), ("y", y)):
+        if not points.numel():
+            raise ValueError(f"{name} is empty. Give it at least one point.")
+    a = a / x.shape[1] if inputs.x_weights is None else a
+    b = b / y.shape[1] if inputs.y_weights is None else b
+    return Clouds(x, y, a, b)
+
+
 def as_tensor(name: str, values: ArrayLike, device: torch.device | None) -> Tensor:
     """Return real numbers as float32 or float64. Anything but a tensor moves to `device`."""
     if not isinstance(values, Tensor):
         # A copy, as torch cannot share reversed or read-only arrays.
-        values = torch.as_tensor(np.array(values), device=device)
+        values = torch.as_tensor(np.array(values, order="C"), device=device)
     elif device is not None and values.device != device:
         raise ValueError(
             f"{name} is on {values.device} but x is on {device}. Move one of them with .to()."
@@ -68,8 +87,6 @@ def as_points(
     if points.ndim < 2:
         needed = "(clouds, points, ...)" if batched else "(points, ...)"
         raise ValueError(f"{name} has shape {shape}. Give it the axes {needed}.")
-    if not points.numel():
-        raise ValueError(f"{name} is empty, with shape {shape}. Give it at least one point.")
     return points.reshape(*points.shape[:2], math.prod(points.shape[2:]))
 
 
@@ -89,7 +106,7 @@ def as_sigma(sigma: ArrayLike, x: Tensor) -> Tensor:
 def _as_weights(name: str, weights: ArrayLike | None, points: Tensor) -> Tensor:
     problems, size, _ = points.shape
     if weights is None:
-        return points.new_ones(problems, size, 1, dtype=torch.float64) / size
+        return points.new_ones(problems, size, 1, dtype=torch.float64)
     weights = as_tensor(name, weights, points.device)
     if weights.shape not in ((size,), (problems, size)):
         raise ValueError(

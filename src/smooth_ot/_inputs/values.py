@@ -57,10 +57,15 @@ def clean(clouds: Clouds, sigma: Tensor | float, reach: float | None, backend: B
     return Cleaned(problem, unit, a_total, b_total, torch.ones_like(unit).where(finite, torch.nan))
 
 
+def onto_heaviest(values: Tensor, weights: Tensor) -> Tensor:
+    """Give the points of weight zero the values of the heaviest point."""
+    return values.where(weights != 0, take(values, weights.argmax(1, keepdim=True)))
+
+
 def _without_absent_points(
     name: str, points: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Move the points of weight zero onto the heaviest, and tell which clouds are finite."""
+    """Check the weights, hide the points of weight zero, and tell which clouds are finite."""
     if not (weights > 0).all():
         if (weights < 0).any():
             raise ValueError(f"{name} has a negative entry. Use abs, softmax or clamp(min=0).")
@@ -69,7 +74,7 @@ def _without_absent_points(
                 f"{name} is all zero for a cloud. Give weight to at least one point, "
                 "or two with split=True."
             )
-        points = points.where(weights != 0, take(points, weights.argmax(1, keepdim=True)))
+        points = onto_heaviest(points, weights)
     # Zero times a number is zero unless that is NaN or inf, and such a sum cannot overflow.
     finite = ((points * 0).sum((1, 2), keepdim=True) + total(weights)).isfinite()
     return points, weights.where(finite, 1), finite

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .._tensors import divide
 
-MEMORY = 6
+# A short memory is cheap and enough for most problems. One that is still going needs a long one.
+SHORT_MEMORY, LONG_MEMORY, PATIENCE = 6, 100, 50
 
 
 class Curvature:
@@ -15,10 +16,13 @@ class Curvature:
         self._weights = weights.mT
         # Each step, and the fall in the gradient along it: (B, remembered, M), oldest first.
         self._steps = self._falls = self._weights[:, :0]
+        self._count = 0
 
     def remember(self, step: Tensor, fall: Tensor) -> None:
-        self._steps = torch.cat([self._steps[:, 1 - MEMORY :], step.mT], 1)
-        self._falls = torch.cat([self._falls[:, 1 - MEMORY :], fall.mT], 1)
+        self._count += 1
+        memory = SHORT_MEMORY if self._count < PATIENCE else LONG_MEMORY
+        self._steps = torch.cat([self._steps[:, 1 - memory :], step.mT], 1)
+        self._falls = torch.cat([self._falls[:, 1 - memory :], fall.mT], 1)
 
     def forget(self, problems: Tensor) -> None:
         self._steps = self._steps.masked_fill(problems, 0)

@@ -16,7 +16,7 @@ from .transport import Plan, Transport
 
 # A segment is resolved if it is this many times longer than eps sqrt(D). The root is there
 # because distances concentrate: their spread is about their length over sqrt(D).
-RESOLVED_LENGTH = 20.0
+RESOLVED_LENGTH = 50.0
 UNRESOLVED_MASS = 0.05
 EPS_PER_RADIUS = 1 / 24
 EPS_PER_REACH = 1 / 16

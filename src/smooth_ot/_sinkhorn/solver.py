@@ -22,12 +22,15 @@ from .transport import Plan, Transport
 MAX_ITERATIONS = 20_000
 SHORTCUT_ITERATIONS = 100
 EPS_RATIO = 4
-# For stages that only prepare the next one.
-COARSE_TOL = 0.1
+# Early stages only prepare the next. The tolerance tightens with the square of eps, because mass
+# that is still misrouted at a small eps takes some 1 / eps iterations to redirect.
+COARSE_TOL, COARSE_SLOPE = 0.1, 10.0
 # The value moves as the plan converges. Aiming this much lower mostly saves a second round.
 MARGIN = 1.5
 # What float32 can carry, as potentials over eps and as the marginals' relative error.
 FLOAT32_RANGE, FLOAT32_ERROR, FLOAT64_ERROR = 1e4, 2e-6, 1e-14
+# Sums over many equal points round one way, and this many times worse. A slow stage suspects it.
+DUPLICATES_ERROR, FLOAT32_PATIENCE = 100, 500
 
 Value = Callable[[Plan], Tensor]
 
@@ -81,22 +84,25 @@ def _descend(
     eps: Tensor,
     limit: int,
 ) -> Result:
-    coarse_tol = torch.full_like(eps, max(tol, COARSE_TOL))
-    scale, mass = problem.radius * problem.mass, problem.mass
-    travel = _travel(problem, scale, mass, coarse_tol)
+    def travel_for(eps: Tensor, last: Tensor, scale: Tensor, mass: Tensor) -> Tensor:
+        coarse = (COARSE_SLOPE * (eps / problem.radius).square()).clamp(max=COARSE_TOL)
+        return _travel(problem, scale, mass, coarse.clamp(min=tol / 2).masked_fill(last, tol))
+
+    scale = problem.radius * problem.mass
+    travel = travel_for(eps, torch.zeros_like(eps, dtype=torch.bool), scale, problem.mass)
     earlier_g, earlier_eps = g, torch.full_like(eps, torch.inf)
     stage, n_iters = Stage(problem, g, eps, _precision(problem, eps, travel)), 0
     while True:
-        n_iters += stage.iterate(MARGIN * travel, limit - n_iters)
+        patience = FLOAT32_PATIENCE if stage.dtype == torch.float32 else limit
+        count = stage.iterate(MARGIN * travel, min(patience, limit - n_iters))
+        n_iters += count
         plan = stage.plan()
         wanted = schedule.wanted(plan)
         last = eps <= wanted
         # A rough plan can put the value near zero, so the scale comes down gradually.
         estimate = torch.where(last, value(plan), plan.cost)
-        scale, mass = estimate.maximum(scale / 16), plan.mass
-        settled = (
-            stage.error(_travel(problem, estimate, mass, coarse_tol.masked_fill(last, tol))) <= 1
-        )
+        scale = estimate.maximum(scale / 16)
+        settled = stage.error(travel_for(eps, last, estimate, plan.mass)) <= 1
         if n_iters >= limit or (settled & last).all():
             return Result(plan, settled & last, n_iters)
 
@@ -107,8 +113,9 @@ def _descend(
             predicted = reached + (reached - earlier_g) * (next_eps - eps) / (eps - earlier_eps)
             earlier_g, earlier_eps = reached.where(lower, earlier_g), eps.where(lower, earlier_eps)
             g, eps = predicted.where(lower, g), next_eps.where(lower, eps)
-        travel = _travel(problem, scale, mass, coarse_tol.masked_fill(eps <= wanted, tol))
-        dtype = torch.promote_types(stage.dtype, _precision(problem, eps, travel))
+        travel = travel_for(eps, eps <= wanted, scale, plan.mass)
+        needed = _precision(problem, eps, travel * (DUPLICATES_ERROR if count == patience else 1))
+        dtype = torch.promote_types(stage.dtype, needed)
         if lowering or dtype != stage.dtype:
             stage = Stage(problem, g, eps, dtype)
 

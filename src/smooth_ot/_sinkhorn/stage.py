@@ -1,8 +1,10 @@
 """The Sinkhorn iteration at one eps.
 
 With f eliminated, the dual is a concave function of g, and a Sinkhorn step is a preconditioned
-gradient step on it. L-BFGS accelerates those steps. The kernel is built once, around an anchor,
-and the iteration moves v = (g - anchor) / eps with two matrix-vector products.
+gradient step on it. L-BFGS accelerates those steps, within a trust radius.
+
+The kernel is built once, around an anchor, and an iteration moves v = (g - anchor) / eps with two
+matrix-vector products.
 """
 
 from typing import NamedTuple
@@ -26,9 +28,7 @@ class _Iterate(NamedTuple):
     v: Tensor
     row_sums: Tensor  # K (b exp(v))
     column_sums: Tensor  # K^T (row marginal / row_sums)
-    row_marginal: Tensor
-    wanted: Tensor  # the column marginal that g asks for, over b
-    gradient: Tensor  # that, less the actual one
+    gradient: Tensor  # the column marginal that g asks for, less the actual one, over b
     preconditioner: Tensor
 
 
@@ -57,22 +57,26 @@ class Stage:
     def iterate(self, travel: Tensor, limit: int) -> int:
         """Iterate until `error(travel)` is at most 1, and return the number of iterations."""
         error_weights = (self._problem.b * travel).to(self.dtype).mT
-        least_gain = -4 * torch.finfo(self.dtype).eps * self._problem.mass.to(self.dtype)
-        longest = MAX_STEP * self._damping
-        shortest = -longest
+        radius = longest = MAX_STEP * self._damping
         curvature = Curvature(self._b)
         for count in range(limit):
             now = self._now
             active = torch.bmm(error_weights, now.gradient.abs()) > 1
             if not active.any():
                 return count
-            step = curvature.direction(now.gradient, now.preconditioner)
-            step = step.nan_to_num_().clamp_(shortest, longest).mul_(active)
+            # Clamped point by point, so that one of no weight cannot hold back the others.
+            step = curvature.direction(now.gradient, now.preconditioner).nan_to_num_()
+            size = step.clamp_(-longest, longest).abs().amax(1, keepdim=True)
+            step.mul_((radius / size).clamp_(max=1).mul_(active))
             trial = self._evaluate(now.v + step)
             curvature.remember(step, now.gradient - trial.gradient)
-            better = self._gain(now, trial) >= least_gain
-            if not better.all():  # those go back, and then take a plain step, which always gains
-                curvature.forget(~better)
+
+            # The dual's rise by the trapezoid rule. Its two values would lose it in rounding.
+            weighted_step = (self._b * step).mT
+            better = torch.bmm(weighted_step, now.gradient + trial.gradient) >= 0
+            radius = torch.where(better, longest.minimum(2 * radius), size.minimum(radius) / 3)
+            if not better.all():
+                curvature.forget(~better & (torch.bmm(weighted_step, now.gradient) <= 0))
                 trial = _Iterate(*map(torch.where, [better] * len(now), trial, now))
             self._now = trial
             if trial.v.abs().max() > MAX_DRIFT:
@@ -147,15 +151,4 @@ class Stage:
         actual = scaling.mul_(column_sums)
         # A plain step is then 2 tanh(s / 2), for Sinkhorn's s = log(wanted / actual).
         preconditioner = self._twice_damping / (wanted + actual).clamp_(min=NEGLIGIBLE_MASS)
-        return _Iterate(
-            v, row_sums, column_sums, row_marginal, wanted, wanted - actual, preconditioner
-        )
-
-    def _gain(self, before: _Iterate, after: _Iterate) -> Tensor:
-        """The rise of the dual, over eps. The duals themselves would lose it in rounding."""
-        columns, rows = after.v - before.v, (after.row_sums / before.row_sums).log_()
-        if self._problem.reach is not None:
-            row_softness = self._softness * self._damping
-            columns = -before.wanted * (-self._softness * columns).expm1() / self._softness
-            rows = (row_softness * rows).expm1() / row_softness
-        return torch.bmm(self._b.mT, columns).baddbmm_(before.row_marginal.mT, rows, alpha=-1)
+        return _Iterate(v, row_sums, column_sums, wanted - actual, preconditioner)

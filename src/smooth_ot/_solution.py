@@ -1,0 +1,118 @@
+"""The entropic transport plan itself, for callers who need more than a loss."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._backends import select
+from ._evaluate import DEFAULT_TOL
+from ._inputs import ArrayLike, Cleaned, Clouds, Inputs, as_clouds, as_tensor, clean, onto_heaviest
+from ._options import Options
+from ._sinkhorn import FixedBlur, Result, Side, solve
+
+
+class Solution:
+    """The plan a_i b_j exp((f_i + g_j - |x_i - y_j|) / blur), which is never built.
+
+    Its tensors carry no gradient, and have a leading axis of clouds if the input was batched.
+
+    Attributes:
+        f: The potential (N,) on x, with 0 for a point of weight zero.
+        g: The potential (M,) on y.
+        cost: The sum of plan_ij |x_i - y_j|.
+        converged: Whether the stopping rule was met.
+        n_iters: The number of iterations, over all values of eps; for a batch, of the whole.
+    """
+
+    def __init__(self, cleaned: Cleaned, result: Result, dtype: torch.dtype, batched: bool):
+        plan, problem, length = result.plan, cleaned.problem, cleaned.unit * cleaned.validity
+        self._plan, self._validity, self._dtype, self._batched = (
+            plan,
+            cleaned.validity,
+            dtype,
+            batched,
+        )
+        self.f = self._shown(length * plan.rows.potential * (problem.a > 0))[..., 0]
+        self.g = self._shown(length * plan.columns.potential * (problem.b > 0))[..., 0]
+        self.cost = self._shown(length * plan.length)[..., 0, 0]
+        self.converged = (result.converged & (cleaned.validity == 1)).view_as(self.cost)
+        self.n_iters = result.n_iters
+
+    def apply(self, features: ArrayLike, *, transpose: bool = False) -> Tensor:
+        """Return plan @ features, or plan.T @ features. Gradients reach `features`.
+
+        Args:
+            features: (M,) or (M, ...) on the points of y; with `transpose`, on those of x.
+            transpose: Carry the features from x to y instead.
+        """
+        plan = self._plan
+        to, source = (plan.columns, plan.rows) if transpose else (plan.rows, plan.columns)
+        present = (plan.problem.a if transpose else plan.problem.b) > 0
+        features = as_tensor("features", features, present.device)
+        leading = present.shape[0 if self._batched else 1 : 2]
+        if features.shape[: len(leading)] != leading:
+            raise ValueError(
+                f"features has shape {tuple(features.shape)}. Give it the leading axes "
+                f"{tuple(leading)}: one row for each point of {'x' if transpose else 'y'}."
+            )
+        flat = features.reshape(*present.shape[:2], -1).double().where(present, 0)
+        carried = _Carry.apply(flat, to, source) * self._validity  # type: ignore[no-untyped-call]
+        return self._shown(carried.reshape(*carried.shape[:2], *features.shape[len(leading) :]))
+
+    def _shown(self, values: Tensor) -> Tensor:
+        return (values if self._batched else values[0]).to(self._dtype)
+
+
+class _Carry(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, features: Tensor, to: Side, source: Side) -> Tensor:
+        ctx.sides = source, to
+        with torch.autocast(features.device.type, enabled=False):
+            return to.apply(features)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _Carry.apply(gradient, *ctx.sides), None, None  # type: ignore[no-untyped-call]
+
+
+def sinkhorn(
+    x: ArrayLike,
+    y: ArrayLike,
+    blur: float,
+    *,
+    x_weights: ArrayLike | None = None,
+    y_weights: ArrayLike | None = None,
+    tol: float | None = None,
+    reach: float | None = None,
+    batched: bool | None = None,
+    backend: str = "auto",
+    init: Solution | ArrayLike | None = None,
+) -> Solution:
+    """Solve the entropic transport problem between x and y, for the cost |x - y|.
+
+    `init` is a warm start: the solution of a nearby problem with as many points in y, or its `g`.
+    A poor one only costs time. The other arguments are those of `sinkhorn_divergence`.
+    """
+    Options(blur=blur, tol=tol, reach=reach, backend=backend)
+    if backend == "geomloss":
+        raise ValueError('backend="geomloss" gives no plan. Use backend="auto".')
+    clouds = Clouds(
+        *(part.detach() for part in as_clouds(Inputs(x, y, x_weights, y_weights, batched)))
+    )
+    with torch.autocast(clouds.x.device.type, enabled=False):
+        cleaned = clean(clouds, 0.0, reach, select(backend))
+        start = None if init is None else _start(init, cleaned)
+        schedule = FixedBlur(blur / cleaned.unit)
+        result = solve(cleaned.problem, schedule, tol or DEFAULT_TOL, start=start)
+        return Solution(cleaned, result, clouds.x.dtype, bool(batched))
+
+
+def _start(init: Solution | ArrayLike, cleaned: Cleaned) -> Tensor:
+    b = cleaned.problem.b
+    g = as_tensor("init", init.g if isinstance(init, Solution) else init, b.device).detach()
+    if g.numel() != b.numel():
+        raise ValueError(f"init has {g.numel()} potentials and y has {b.numel()} points. Omit it.")
+    return onto_heaviest(g.nan_to_num(0, 0, 0).reshape(b.shape) / cleaned.unit, b)

@@ -1,0 +1,67 @@
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import settings
+
+from smooth_ot import sinkhorn_divergence, smooth_wasserstein
+from smooth_ot._backends import distances, torch_backend
+
+settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def streaming(monkeypatch):
+    """Make the torch back end treat small problems as it treats those too large to cache."""
+    monkeypatch.setattr(torch_backend, "CACHE_BYTES", 0)
+    monkeypatch.setattr(distances, "CPU_TILE_ENTRIES", 2**13)
+
+
+@pytest.fixture(params=["torch", "streaming", "keops"])
+def backend(request):
+    if request.param != "streaming":
+        return request.param
+    request.getfixturevalue("streaming")
+    return "torch"
+
+
+@pytest.fixture(params=["flux", "samples"])
+def estimator(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[
+        f"{method}-{backend}"
+        for method in ("flux", "samples", "divergence")
+        for backend in ("torch", "keops")
+    ]
+    + ["divergence-geomloss"]
+)
+def loss(request):
+    """Each loss on each back end, with the same noise in every call, for data of size `scale`."""
+    method, backend = request.param.split("-")
+
+    def call(x, y, scale=1.0, **options):
+        if method == "divergence":
+            return sinkhorn_divergence(x, y, 0.2 * scale, backend=backend, **options)
+        generator = torch.Generator().manual_seed(0)
+        options |= {"estimator": method, "backend": backend, "generator": generator}
+        return smooth_wasserstein(x, y, 0.2 * scale, **options)
+
+    call.method = method
+    return call
+
+
+@pytest.fixture(params=["flux", "samples", "divergence"])
+def any_loss(request):
+    """Each loss on the default back end, under torch's global seed."""
+    if request.param == "divergence":
+        return partial(sinkhorn_divergence, blur=0.2)
+    return partial(smooth_wasserstein, sigma=0.2, estimator=request.param)

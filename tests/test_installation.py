@@ -1,0 +1,71 @@
+"""Importing the package, and KeOps on machines where it is missing, broken or busy."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from .helpers import output_of, start_python
+
+USE_KEOPS = """
+import torch, smooth_ot
+from smooth_ot._backends import works_on
+x, y = torch.zeros(1, 2), torch.tensor([[3.0, 4.0]])
+print("auto", float(smooth_ot.sinkhorn_divergence(x, y, 0.1)), works_on(x.device))
+try:
+    smooth_ot.sinkhorn_divergence(x, y, 0.1, backend="keops")
+except smooth_ot.BackendError as error:
+    print(error)
+"""
+PROBE_KEOPS = """
+import torch
+from smooth_ot._backends import works_on
+assert works_on(torch.device("cpu"))
+"""
+
+
+def test_importing_prints_writes_and_loads_nothing(tmp_path):
+    code = """
+import sys, smooth_ot
+assert not {"pykeops", "keopscore", "geomloss", "triton"} & set(sys.modules)
+"""
+    folders = {name: str(tmp_path) for name in ("HOME", "TMPDIR", "KEOPS_CACHE_FOLDER")}
+    assert output_of(start_python("-c", code, env=folders, cwd=tmp_path)) == ""
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        ("missing", "ModuleNotFoundError"),
+        ("no compiler", "g++"),
+        ("unwritable cache", "NotADirectoryError"),
+        ("corrupt cache", "EOFError"),
+    ],
+)
+def test_a_broken_keops_is_named_and_auto_still_works(fault, cause, tmp_path):
+    code, env = USE_KEOPS, {"KEOPS_CACHE_FOLDER": str(tmp_path)}
+    match fault:
+        case "missing":
+            code = "import sys; sys.modules['pykeops'] = None" + code
+        case "no compiler":
+            env["PATH"] = str(tmp_path)
+        case "unwritable cache":
+            env["KEOPS_CACHE_FOLDER"] = os.path.join(os.devnull, "cache")
+        case "corrupt cache":
+            output_of(start_python("-c", "import pykeops.torch", env=env))
+            pickles = list(Path(tmp_path).rglob("*.pkl"))
+            assert pickles
+            for pickle in pickles:
+                pickle.write_bytes(b"")
+    output = output_of(start_python("-c", code, env=env))
+    assert "auto 5.0 False" in output
+    assert cause in output
+    assert 'backend="torch"' in output
+
+
+def test_two_processes_may_compile_at_once(tmp_path):
+    env = {"KEOPS_CACHE_FOLDER": str(tmp_path)}
+    for process in [start_python("-c", PROBE_KEOPS, env=env) for _ in range(2)]:
+        output_of(process)
+    assert list(tmp_path.rglob("*.so"))
