@@ -9,6 +9,7 @@ from smooth_ot._backends import distances, torch_backend
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
+torch.set_num_threads(1)  # the test processes run side by side
 
 
 @pytest.fixture(autouse=True)

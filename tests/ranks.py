@@ -50,7 +50,8 @@ def measure(group):
     results = {}
     for name, loss in LOSSES.items():
         model = seeded(Model)
-        fake, sigma = (model if group is None else nn.parallel.DistributedDataParallel(model))(z)
+        wrapped = model if group is None else nn.parallel.DistributedDataParallel(model)
+        fake, sigma = wrapped(z)
         torch.manual_seed(0 if group is None else group.rank())
         value = loss(fake, real, sigma, y_weights=weights, process_group=group)
         value.backward()

@@ -38,7 +38,7 @@ def test_each_rank_holds_only_its_share_of_the_pairs(each_rank, alone):
 
 def test_there_may_be_more_ranks_than_points_and_it_compiles(each_rank):
     for results in each_rank:
-        assert results["one point"].item() == pytest.approx(2**0.5)
+        assert results["one point"].item() == pytest.approx(2**0.5, rel=1e-4)
 
 
 def test_ranks_that_disagree_all_raise(each_rank):

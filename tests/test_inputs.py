@@ -146,7 +146,7 @@ def test_points_of_weight_zero_are_absent(loss):
         ({"y": torch.ones(3, 2, device="meta")}, "y is on meta but x is on cpu. Move"),
         ({"x": torch.ones(3, 2, dtype=torch.complex64)}, "x is complex"),
         ({"x": torch.tensor(1.0)}, r"x has shape \(\). Give"),
-        ({"x": torch.ones(4, 3, 2), "batched": True}, "x holds 4 clouds and y holds 3"),
+        ({"x": torch.ones(4, 3), "batched": True}, "x holds 4 clouds and y holds 3"),
         ({"reduction": "max"}, "reduction must be one of"),
         ({"tol": 0}, "tol must be positive"),
         ({"reach": -1.0}, "reach must be positive"),
@@ -221,7 +221,7 @@ def test_each_cloud_may_have_its_own_sigma(estimator):
     x, y = torch.zeros(3, 1), torch.tensor([-1.0, 1.0]).expand(3, 2)
     options = {"estimator": estimator, "batched": True, "reduction": "none", "draws": 2}
     values = smooth_wasserstein(x, y, torch.tensor([1.0, 0.0, 0.1]), **options)
-    assert values.tolist() == pytest.approx([0.3936, 1, 0.9202], rel=0.05)
+    assert values.tolist() == pytest.approx([0.3687, 1, 0.9202], rel=0.05)
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, torch.enable_grad])

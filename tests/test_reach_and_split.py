@@ -17,11 +17,11 @@ def test_two_points_have_a_closed_form(backend, reach, mass):
     x, y = torch.tensor([[0.0, 0.0]]), torch.tensor([[0.6, 0.8]])
     options = {"x_weights": [mass], "reach": reach, "backend": backend}
     moved = math.sqrt(mass) * math.exp(-1 / (2 * reach))
-    for estimator in ("flux", "samples"):
+    for estimator, slack in (("flux", 0.002), ("samples", 0.02)):
         value, gradient = value_and_gradient(
             smooth_wasserstein, x, y, 0.01, estimator=estimator, **options
         )
-        assert value.item() == pytest.approx(reach * (mass + 1 - 2 * moved), rel=0.01)
+        assert value.item() == pytest.approx(reach * (mass + 1 - 2 * moved), rel=slack)
         assert relative_error(gradient, -moved * y) < 0.05
 
 

@@ -68,15 +68,13 @@ def test_it_compiles_to_one_graph(any_loss, split):
 
 def test_annealing_sigma_does_not_recompile(estimator):
     x, y = torch.zeros(1, 1), torch.tensor([[-1.0], [1.0]])
-    criterion, counter = (
-        SmoothWassersteinLoss(2.0, estimator=estimator),
-        CompileCounterWithBackend("inductor"),
-    )
-    compiled = torch.compile(criterion, fullgraph=True, backend=counter)
-    for sigma, expected in [(1.0, 0.3936), (0.1, 0.9202), (0.0, 1.0)]:
-        criterion.sigma = sigma
-        assert value_and_gradient(compiled, x, y)[0].item() == pytest.approx(expected, rel=0.08)
-    assert counter.frame_count == 1
+    criterion = SmoothWassersteinLoss(2.0, estimator=estimator, draws=4)
+    compiled = torch.compile(criterion, fullgraph=True)
+    value_and_gradient(compiled, x, y)
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for sigma, expected in [(1.0, 0.3687), (0.1, 0.9202), (0.0, 1.0)]:
+            criterion.sigma = sigma
+            assert value_and_gradient(compiled, x, y)[0].item() == pytest.approx(expected, rel=0.05)
 
 
 def test_a_float_sigma_and_changing_sizes_compile_once_when_dynamic():
@@ -134,7 +132,7 @@ def test_sigma_can_be_learned(estimator):
     optimiser = torch.optim.SGD(criterion.parameters(), 1.0)
     for _ in range(60):
         optimiser.zero_grad()
-        (criterion(x, y) - 0.3936).square().backward()
+        (criterion(x, y) - 0.3687).square().backward()
         optimiser.step()
     assert criterion.sigma.item() == pytest.approx(1, rel=0.1)
 

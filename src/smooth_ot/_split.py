@@ -1,5 +1,7 @@
 """The half-batch correction, which stops small batches from shrinking a generator's spread."""
 
+from __future__ import annotations
+
 from collections.abc import Callable
 
 import torch

@@ -2,6 +2,7 @@
 
 import os
 import threading
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
@@ -17,18 +18,18 @@ from .._errors import BackendError
 
 Symbolic = Any  # pykeops has no type annotations
 
-_compiled: set[tuple[object, ...]] = set()
+_compiled: set[str] = set()
 # KeOps keeps the arguments of a call on an object that all threads share.
 _launching = threading.Lock()
 
 
 @contextmanager
-def _compiling() -> Iterator[None]:
-    """Take turns at KeOps's cache, which has no lock of its own, and explain a failure."""
+def _compiling(what: str) -> Iterator[None]:
+    """Let one process at a time build `what`, as KeOps's cache has no lock. Explain a failure."""
     try:
         default = f"~/.cache/keops{version('keopscore')}"
         folder = Path(os.environ.get("KEOPS_CACHE_FOLDER", default)).expanduser()
-        with FileLock(folder / "smooth_ot.lock"):
+        with FileLock(folder / f"smooth_ot-{zlib.crc32(what.encode()):08x}.lock"):
             yield
     except Exception as error:
         raise BackendError(
@@ -40,7 +41,7 @@ def _compiling() -> Iterator[None]:
 
 @cache
 def _lazy_tensor() -> Any:
-    with _compiling():
+    with _compiling("import"):
         from pykeops.torch import LazyTensor
     return LazyTensor
 
@@ -58,10 +59,10 @@ def reduce(
     backend = "GPU_1D" if x.is_cuda else "CPU"
     ranges = _diagonal_blocks(x, y) if len(x) > 1 else None  # ranges pick a slower kernel
     routine = formula.reduction(reduction, other, dim=1, call=False)
-    key = (routine.callfun.formula, x.dtype, backend, ranges is None)
+    key = f"{routine.callfun.formula} {x.dtype} {x.device} {ranges is None}"
     if x.is_cuda:  # KeOps launches on the null stream, which does not wait for side streams
         torch.cuda.current_stream(x.device).synchronize()
-    with _launching, nullcontext() if key in _compiled else _compiling():
+    with _launching, nullcontext() if key in _compiled else _compiling(key):
         result: Tensor = routine(backend=backend, ranges=ranges)
     _compiled.add(key)
     return result.view(*x.shape[:2], -1)

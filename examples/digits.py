@@ -1,0 +1,72 @@
+"""Train a small generator on scikit-learn's digits, and draw its samples and its loss curve."""
+
+import argparse
+
+import torch
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from torch import nn
+from tqdm import trange
+
+from smooth_ot import SmoothWassersteinLoss, suggest_sigma
+
+LATENT, HIDDEN, BATCH = 16, 256, 256
+
+
+def train(digits, steps):
+    generator = nn.Sequential(
+        nn.Linear(LATENT, HIDDEN),
+        nn.LeakyReLU(0.2),
+        nn.Linear(HIDDEN, HIDDEN),
+        nn.LeakyReLU(0.2),
+        nn.Linear(HIDDEN, digits.shape[1]),
+        nn.Sigmoid(),
+    ).to(digits.device)
+    criterion = SmoothWassersteinLoss(suggest_sigma(digits), split=True).to(digits.device)
+    optimiser = torch.optim.Adam(generator.parameters(), lr=4e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
+
+    losses = []
+    for _ in (progress := trange(steps, desc="training")):
+        real = digits[torch.randint(len(digits), (BATCH,))]
+        loss = criterion(generator(torch.randn(BATCH, LATENT, device=digits.device)), real)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+        schedule.step()
+        losses.append(loss.item())
+        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+    return generator, losses
+
+
+def draw(real, generated, losses, path):
+    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    left, middle, right = figure.subplots(1, 3)
+    for axes, images, title in ((left, real, "Real"), (middle, generated, "Generated")):
+        tiles = nn.functional.pad(images.view(8, 8, 8, 8), (1, 1, 1, 1))
+        axes.imshow(tiles.transpose(1, 2).reshape(80, 80).cpu(), cmap="gray_r", vmin=0, vmax=1)
+        axes.set(title=title)
+        axes.set_axis_off()
+    right.plot(losses, linewidth=0.6)
+    right.set(title="Smooth W1, with the half-batch correction", xlabel="step")
+    figure.savefig(path, dpi=90)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--output", default="digits.png")
+    args = parser.parse_args()
+
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    digits = torch.tensor(load_digits().data / 16, dtype=torch.float32, device=device)
+    generator, losses = train(digits, args.steps)
+    with torch.no_grad():
+        generated = generator(torch.randn(64, LATENT, device=device))
+    draw(digits[torch.randperm(len(digits))[:64]], generated, losses, args.output)
+    print(f"Wrote {args.output}")
+
+
+if __name__ == "__main__":
+    main()
