@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._estimators import Wanted
-from ._evaluate import empty_gradient, evaluate
+from ._evaluate import empty_outputs, evaluate
 from ._inputs import Clouds
 from ._options import Options
 
@@ -93,7 +93,7 @@ def _operator(*inputs: Any) -> Outputs:
 
 def _shapes_only(*inputs: Any) -> Outputs:
     x, y, a, b, sigma, _, wanted, *_ = inputs
-    return x.new_empty(x.shape[0], 1, 1), *map(empty_gradient, (x, y, a, b, sigma), wanted)
+    return tuple(empty_outputs(Clouds(x, y, a, b), sigma, Wanted(*wanted)))
 
 
 _NAME = "smooth_ot::evaluate"

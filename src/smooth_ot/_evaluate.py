@@ -17,16 +17,26 @@ def evaluate(
 ) -> list[Tensor]:
     """Return the value (B, 1, 1), then its gradient in each input: empty if not wanted."""
     check_sigma(sigma)
+    outputs = empty_outputs(clouds, sigma, wanted)
     smooth = (sigma > 0).flatten()
-    with torch.autocast(sigma.device.type, enabled=False):
-        if smooth.all() or not smooth.any():
-            return _evaluate_alike(clouds, sigma, seed, options, wanted)
-        groups = [
-            _evaluate_alike(Clouds(*(t[some] for t in clouds)), sigma[some], seed, options, wanted)
-            for some in (~smooth, smooth)
-        ]
-    order = smooth.argsort(stable=True).argsort()
-    return [torch.cat(parts)[order] for parts in zip(*groups, strict=True)]
+    groups = [slice(None)] if smooth.all() or not smooth.any() else [smooth, ~smooth]
+    # Inference mode makes each of the many small operations cheaper.
+    with torch.inference_mode(), torch.autocast(sigma.device.type, enabled=False):
+        for some in groups:
+            alike = Clouds(*(tensor[some] for tensor in clouds))
+            results = _evaluate_alike(alike, sigma[some], seed, options, wanted)
+            for output, result in zip(outputs, results, strict=True):
+                if output.numel():
+                    output[some] = result.to(output.dtype)
+    return outputs
+
+
+def empty_outputs(clouds: Clouds, sigma: Tensor, wanted: Wanted) -> list[Tensor]:
+    problems = sigma.shape[0]
+    return [clouds.x.new_empty(problems, 1, 1)] + [
+        source.new_empty(source.shape if is_wanted else (problems, 0, 0))
+        for source, is_wanted in zip((*clouds, sigma), wanted, strict=True)
+    ]
 
 
 def _evaluate_alike(
@@ -47,20 +57,12 @@ def _evaluate_alike(
     else:
         estimate = divergence(problem, request)
 
-    gradients = list(estimate[1:])
+    value, x, y, a, b, in_sigma = estimate
     if wanted.a:
-        gradients[2] = cleaned.weights_gradient(estimate.a, problem.a, cleaned.a_total)
+        a = cleaned.weights_gradient(a, problem.a, cleaned.a_total)
     if wanted.b:
-        gradients[3] = cleaned.weights_gradient(estimate.b, problem.b, cleaned.b_total)
-    outputs = [(estimate.value * unit * cleaned.validity).to(clouds.x.dtype)]
-    for source, gradient, is_wanted in zip((*clouds, sigma), gradients, wanted, strict=True):
-        output = empty_gradient(source, is_wanted)
-        outputs.append(torch.mul(gradient, cleaned.validity, out=output) if is_wanted else output)
-    return outputs
-
-
-def empty_gradient(source: Tensor, wanted: bool) -> Tensor:
-    return source.new_empty(source.shape if wanted else (source.shape[0], 0, 0))
+        b = cleaned.weights_gradient(b, problem.b, cleaned.b_total)
+    return [result * cleaned.validity for result in (value * unit, x, y, a, b, in_sigma)]
 
 
 def _default_tol(options: Options, smooth: bool, dtype: torch.dtype) -> float:

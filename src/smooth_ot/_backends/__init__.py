@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .keops_backend import KeOpsPairs
 from .keops_runtime import works_on
-from .protocol import Backend, Band, Kernel, Pairs
+from .protocol import Backend, Band, Kernel, Pairs, Segments
 from .sharded import ShardedPairs, all_gather
 from .torch_backend import TorchPairs, fits_cache
 
@@ -20,6 +20,7 @@ __all__ = [
     "Band",
     "Kernel",
     "Pairs",
+    "Segments",
     "all_gather",
     "rounds_products",
     "select",

@@ -45,8 +45,7 @@ class Distances:
         stored = None if self.stored is None else self.stored.mT
         return Distances(self.y, self.x, self.dtype, stored)
 
-    def store(self) -> Distances:
-        matrix = self.x.new_empty(*self.x.shape[:2], self.y.shape[1], dtype=self.dtype)
+    def store(self, matrix: Tensor) -> Distances:
         for tile in tiles(self.x, self.y):
             matrix[tile].copy_(self.squared(tile)).sqrt_()
         return Distances(self.x, self.y, self.dtype, matrix)

@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._tensors import take
+from .._tensors import divide, take
 from .keops_runtime import Symbolic, reduce, variable
-from .protocol import LOG2_FLOOR, Band
+from .protocol import LOG2_FLOOR, Band, Segments
 
 # KeOps has no cumulative sum. Each pass of `draw` narrows its search by this factor instead.
 FAN_OUT = 32
@@ -97,6 +97,11 @@ class KeOpsPairs:
 
     def gaussian_mean(self, h: Tensor, values: Tensor) -> Tensor:
         return reduce(self._gaussian(h), "SumSoftMaxWeight", self._x, self._y, variable(values, 1))
+
+    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
+        starts, ends = (take(self._y, index) for index in segments.ends.split(1, -1))
+        particles = KeOpsPairs(self._x, starts.lerp(ends, segments.fractions))
+        return particles.gaussian_mean(h, divide(ends - starts, segments.lengths))
 
     def _gaussian(self, h: Tensor) -> Symbolic:
         return variable(h, 1) - _gaps(self._x, self._y).sqnorm2() / 2

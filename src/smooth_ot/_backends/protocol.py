@@ -8,6 +8,8 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from .._tensors import take
+
 # Kernel entries stop at 2 to this power. No sum is then zero, and no product with a scaling is
 # subnormal, which is many times slower on a CPU.
 LOG2_FLOOR = {torch.float32: -80.0, torch.float64: -600.0}
@@ -18,6 +20,18 @@ class Band(NamedTuple):
 
     start: Tensor  # (B, 1, 1)
     width: Tensor  # (B, 1, 1)
+
+
+class Segments(NamedTuple):
+    """Particles on segments between the points of one cloud."""
+
+    ends: Tensor  # (B, P, 2): the points where each segment starts and ends
+    fractions: Tensor  # (B, P, 1): how far along it the particle is
+    lengths: Tensor  # (B, P, 1)
+
+    def positions(self, points: Tensor, picked: Tensor) -> Tensor:
+        starts, ends = take(self.ends, picked).split(1, -1)
+        return take(points, starts).lerp_(take(points, ends), take(self.fractions, picked))
 
 
 class Kernel(Protocol):
@@ -60,6 +74,9 @@ class Pairs(Protocol):
 
     def gaussian_mean(self, h: Tensor, values: Tensor) -> Tensor:
         """Return sum_j softmax_j(h_j - C_ij^2 / 2) values_j, likewise."""
+
+    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
+        """Return `gaussian_mean` of their unit directions, over particles on segments of y."""
 
 
 Backend = Callable[[Tensor, Tensor], Pairs]

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .._tensors import divide, take
-from .protocol import Backend, Band, Kernel
+from .protocol import Backend, Band, Kernel, Segments
 
 
 def all_gather(own: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
@@ -119,3 +119,6 @@ class ShardedPairs:
 
     def gaussian_mean(self, h: Tensor, values: Tensor) -> Tensor:
         return self._share.join(self._own.gaussian_mean(h, values))
+
+    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
+        return self._share.join(self._own.segment_mean(h, segments))

@@ -12,14 +12,15 @@ from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .._tensors import flat_index, norms
 from .distances import Distances, Tile, tiles
-from .protocol import LOG2_FLOOR, Band
+from .powers import LOG2_E, exp2_
+from .protocol import Band, Segments
+from .segments import segment_mean
 
 # For the distances and the kernel together.
 CACHE_BYTES = 2**30
 # CUDA's fused attention needs a multiple of this many features.
 ATTENTION_ALIGNMENT = 4
-# Exponents are in base 2 here, because exp2 is up to four times faster than exp.
-LOG2_E = math.log2(math.e)
+THREADED_ENTRIES = 2**18
 
 
 def fits_cache(x: Tensor, y: Tensor, dtype: torch.dtype) -> bool:
@@ -41,8 +42,17 @@ def _by_tiles(x: Tensor, y: Tensor, reduce: Callable[[Tile], Tensor]) -> Tensor:
     return joined
 
 
-def _exp2_(exponents: Tensor) -> Tensor:
-    return exponents.clamp_(min=LOG2_FLOOR[exponents.dtype]).exp2_()
+def _product(matrix: Tensor, v: Tensor) -> Tensor:
+    """Multiply, as a batch of row blocks where BLAS might leave one product to a single thread."""
+    if matrix.numel() < THREADED_ENTRIES or len(v) > 1 or v.shape[2] > 1 or not v.is_cpu:
+        return torch.bmm(matrix, v)
+    if matrix.is_contiguous():
+        blocks = math.gcd(matrix.shape[1], torch.get_num_threads())
+        rows = matrix.view(blocks, -1, v.shape[1])
+        return torch.bmm(v.reshape(1, 1, -1).expand(blocks, 1, -1), rows.mT).view(1, -1, 1)
+    blocks = math.gcd(matrix.shape[2], torch.get_num_threads())
+    rows = matrix.mT.view(blocks, -1, matrix.shape[1])
+    return torch.bmm(v.reshape(blocks, 1, -1), rows).sum(0).view(1, -1, 1)
 
 
 class TorchKernel:
@@ -62,7 +72,7 @@ class TorchKernel:
 
     def apply(self, v: Tensor) -> Tensor:
         if self._stored is not None:
-            return torch.bmm(self._stored, v)
+            return _product(self._stored, v)
         return _by_tiles(self._x, self._y, lambda tile: self._tile(tile)[0] @ v[tile[0]])
 
     def lengths(self, v: Tensor, band: Band | None = None) -> Tensor:
@@ -106,7 +116,7 @@ class TorchKernel:
             return self._stored[tile], distances
         # The transpose must round alike, or no scaling could meet both marginals.
         exponents = self._row[tile] + self._column[tile[0]].mT
-        return _exp2_(exponents.sub_(distances * self._rate[tile[0]])), distances
+        return exp2_(exponents.sub_(distances * self._rate[tile[0]])), distances
 
     def _lengths(self, tile: Tile, band: Band | None) -> Tensor:
         kernel, distances = self._tile(tile)
@@ -129,12 +139,10 @@ class TorchPairs:
 
         def row_maxima(tile: Tile) -> Tensor:
             out = None if matrix is None else matrix[tile]
-            exponents = torch.addcmul(
-                column[tile[0]].mT, distances[tile], rate[tile[0]], value=-1, out=out
-            )
+            exponents = torch.mul(distances[tile], -rate[tile[0]], out=out).add_(column[tile[0]].mT)
             maxima = exponents.amax(-1, keepdim=True)
             if matrix is not None:
-                _exp2_(exponents.sub_(maxima))
+                exp2_(exponents.sub_(maxima))
             return maxima
 
         maxima = _by_tiles(self._x, self._y, row_maxima)
@@ -157,11 +165,14 @@ class TorchPairs:
 
         return _by_tiles(self._x, self._y, reduce)
 
+    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
+        return segment_mean(self._x, self._y, h, segments)
+
     def _gaussians(self, tile: Tile, h: Tensor) -> tuple[Tensor, Tensor]:
         """Return the terms over each row's largest, and the log of that."""
         exponents = self._distances.squared(tile).mul_(-0.5).add_(h[tile[0]].mT)
         maxima = exponents.amax(-1, keepdim=True)
-        return _exp2_(exponents.sub_(maxima).mul_(LOG2_E)), maxima
+        return exp2_(exponents.sub_(maxima).mul_(LOG2_E)), maxima
 
     def _attention(self, h: Tensor, values: Tensor) -> Tensor:
         """Use torch's fused kernel, which CUDA has for float32 but not for float64."""
@@ -182,5 +193,6 @@ class TorchPairs:
             return
         self._distances, self._matrix = Distances(self._x, self._y, dtype), None
         if fits_cache(self._x, self._y, dtype):
-            self._distances = self._distances.store()
-            self._matrix = self._x.new_empty(*self._x.shape[:2], self._y.shape[1], dtype=dtype)
+            shape = (2, *self._x.shape[:2], self._y.shape[1])
+            for_distances, self._matrix = self._x.new_empty(shape, dtype=dtype)
+            self._distances = self._distances.store(for_distances)

@@ -9,8 +9,9 @@ import math
 import torch
 from torch import Tensor
 
+from .._backends import Backend
 from .._sinkhorn import Plan, Transport, solve
-from .._tensors import divide, finite_log, inverse_cdf, norms, take, total
+from .._tensors import divide, finite_log, inverse_cdf, norms, total
 from .common import UNWANTED, Estimate, Request
 from .noise import Noise
 from .particles import Particles, scatter
@@ -18,7 +19,7 @@ from .particles import Particles, scatter
 # The blur's own flow cancels only on average, so it must not be much larger than the real one.
 EPS_PER_COST = 1 / 3
 VALUE_PROBES = 512
-MIN_GRADIENT_PAIRS = 128
+MIN_GRADIENT_PROBES = 256
 # Further out, in sigmas, float32 products lose the digits of a Gaussian's exponent.
 FLOAT32_SIGMAS = 500.0
 
@@ -28,49 +29,44 @@ def flux(problem: Transport, request: Request, noise: Noise) -> Estimate:
     plan = solve(problem, request.schedule(EPS_PER_COST), request.tol).plan
     too_wide = (problem.extent > FLOAT32_SIGMAS * sigma).any()
     dtype = torch.float64 if too_wide else plan.rows.other_scaling.dtype
-    particles = scatter(plan, sigma, draws, noise, dtype)
+    # From here on, positions are in sigmas.
+    points = torch.cat([problem.x, problem.y], 1).div_(sigma).to(dtype)
+    particles = scatter(plan, points, sigma, draws, noise)
+    clouds = points.split([problem.x.shape[1], problem.y.shape[1]], 1)
 
-    correction = _net_flow_error(plan, particles).to(dtype)
-
-    # From here on, lengths are in sigmas.
-    centres = particles.positions.div_(sigma)
-    log_weights = finite_log(particles.weights).to(dtype)
-
-    def mean_direction(probes: Tensor) -> Tensor:
-        means = problem.backend(probes, centres).gaussian_mean(log_weights, particles.directions)
-        return means + correction
-
+    # The field is probed around particles for the value, and around a cloud for its gradient.
     picked = inverse_cdf(particles.weights, noise.stratified(len(sigma), VALUE_PROBES * draws))
-    probes = take(centres, picked)
-    coherence = norms(mean_direction(probes.add_(noise.gaussian(*probes.shape))))
-    value, factor = plan.penalise(total(particles.weights) * coherence.mean(1, keepdim=True))
+    centres = [particles.segments.positions(points, picked)]
+    for cloud, is_wanted in zip(clouds, (wanted.x, wanted.y), strict=True):
+        # The gradient in sigma needs each point's noise and its opposite.
+        repeats = draws * math.ceil(MIN_GRADIENT_PROBES / cloud.shape[1])
+        repeats = repeats + repeats % 2 if wanted.sigma else repeats * is_wanted
+        centres.append(cloud.repeat(1, repeats, 1))
+    noises = [noise.antithetic(*centre.shape) for centre in centres]
+    probes = [centre.add_(z) for centre, z in zip(centres, noises, strict=True)]
+    field = problem.backend(torch.cat(probes, 1), points)
+    means = field.segment_mean(finite_log(particles.weights).to(dtype), particles.segments)
+    means = means.add_(_net_flow_error(plan, particles)).split([z.shape[1] for z in noises], 1)
+
+    coherence = norms(means[0]).mean(1, keepdim=True)
+    value, factor = plan.penalise(total(particles.weights) * coherence)
     distinct = plan.cost > problem.resolution
+    gradients, in_sigma = [UNWANTED, UNWANTED], UNWANTED
+    for index, masses in enumerate((-plan.rows.marginal, plan.columns.marginal)):
+        masses, z, cloud = masses * factor * distinct, noises[index + 1], clouds[index]
+        slopes = divide(means[index + 1], norms(means[index + 1]))
+        if wanted[index]:
+            gradients[index] = masses * _around(cloud, probes[index + 1], slopes, problem.backend)
+        if wanted.sigma:
+            along_noise = (slopes * z).sum(-1).view(len(sigma), -1, cloud.shape[1]).mean(1)
+            in_sigma = in_sigma + total(masses * along_noise[..., None])
+    return Estimate(value * distinct, *gradients, sigma=in_sigma)
 
-    def gradients(points: Tensor, masses: Tensor) -> tuple[Tensor, Tensor]:
-        """Differentiate the critic's mean over `points` + sigma Z, in the points and in sigma."""
-        problems, size, dim = points.shape
-        pairs = draws * math.ceil(MIN_GRADIENT_PAIRS / size)
-        z = noise.gaussian(problems, pairs, size, dim)
-        z = torch.cat([z, -z], 1)
-        points = (points / sigma).to(dtype)
-        probes = (points[:, None] + z).flatten(1, 2)
-        means = mean_direction(probes)
-        slopes = divide(means, norms(means))
-        along_noise = torch.linalg.vecdot(slopes.view_as(z), z.to(dtype)).mean(1)[..., None]
-        # Each point averages over all probes by importance, which helps where Gaussians overlap.
-        log_density = problem.backend(probes, points).gaussian_log_sum(
-            torch.zeros_like(points[..., :1])
-        )
-        mean_slopes = problem.backend(points, probes).gaussian_mean(-log_density, slopes)
-        masses = masses * factor * distinct
-        return masses * mean_slopes, total(masses * along_noise)
 
-    x = y = x_through_noise = y_through_noise = UNWANTED
-    if wanted.x or wanted.sigma:
-        x, x_through_noise = gradients(problem.x, -plan.rows.marginal)
-    if wanted.y or wanted.sigma:
-        y, y_through_noise = gradients(problem.y, plan.columns.marginal)
-    return Estimate(value * distinct, x, y, sigma=x_through_noise + y_through_noise)
+def _around(cloud: Tensor, probes: Tensor, values: Tensor, backend: Backend) -> Tensor:
+    """Average over each point's Gaussian. Where they overlap, the neighbours' probes help."""
+    log_density = backend(probes, cloud).gaussian_log_sum(torch.zeros_like(cloud[..., :1]))
+    return backend(cloud, probes).gaussian_mean(-log_density, values)
 
 
 def _net_flow_error(plan: Plan, particles: Particles) -> Tensor:
@@ -80,5 +76,5 @@ def _net_flow_error(plan: Plan, particles: Particles) -> Tensor:
     """
     problem, rows, columns = plan.problem, plan.rows.marginal, plan.columns.marginal
     exact = plan.mass * divide(columns, total(columns)).mT @ problem.y - rows.mT @ problem.x
-    shares = divide(particles.weights, total(particles.weights)).to(particles.directions.dtype)
-    return divide(exact, total(particles.weights)).clamp(-1, 1) - shares.mT @ particles.directions
+    error = divide(exact - particles.net_flow, total(particles.weights))
+    return error.clamp_(-1, 1).to(particles.net_flow.dtype)

@@ -8,10 +8,12 @@ class Noise:
     def __init__(self, seed: int, device: torch.device):
         self._generator = torch.Generator(device).manual_seed(seed)
 
-    def gaussian(self, *shape: int) -> Tensor:
+    def antithetic(self, problems: int, count: int, dim: int) -> Tensor:
+        """Return Gaussian vectors, the second half of them the opposites of the first."""
+        generator, shape = self._generator, (problems, (count + 1) // 2, dim)
         # Always float32: it is faster, and a change of working precision keeps the same draws.
-        generator = self._generator
-        return torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
+        half = torch.randn(shape, generator=generator, dtype=torch.float32, device=generator.device)
+        return torch.cat([half, -half[:, : count // 2]], 1)
 
     def uniform(self, *shape: int) -> Tensor:
         generator = self._generator

@@ -35,9 +35,9 @@ def _between_noisy_clouds(problem: Transport, request: Request, noise: Noise) ->
     weights = torch.cat([pad(problem.a, (0, 1)), pad(problem.b, (1, 0))], 1)
     importance = weights.sum(-1, keepdim=True)
     slots = allot(importance > 0, importance, request.draws * max(points.shape[1], MIN_PAIRS))
-    z = noise.gaussian(*slots.owner.shape[:2], points.shape[-1])
+    owner = slots.owner.repeat(1, 2, 1)
+    z = noise.antithetic(*owner.shape[:2], points.shape[-1])
     z /= z.square().mean(1, keepdim=True).sqrt()  # at a large sigma, the value follows this moment
-    z, owner = torch.cat([z, -z], 1), slots.owner.repeat(1, 2, 1)
     noisy = take(points, owner) + z
     pool = Pool(points, weights, noisy, slots.counts, problem.backend)
 

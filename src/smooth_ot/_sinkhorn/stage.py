@@ -58,28 +58,30 @@ class Stage:
         """Iterate until `error(travel)` is at most 1, and return the number of iterations."""
         error_weights = (self._problem.b * travel).to(self.dtype).mT
         radius = longest = MAX_STEP * self._damping
-        curvature = Curvature(self._b)
+        shortest, curvature = -longest, Curvature(self._b)
         for count in range(limit):
             now = self._now
-            active = torch.bmm(error_weights, now.gradient.abs()) > 1
-            if not active.any():
+            errors = torch.bmm(error_weights, now.gradient.abs())
+            if not errors.max().item() > 1:
                 return count
             # Clamped point by point, so that one of no weight cannot hold back the others.
             step = curvature.direction(now.gradient, now.preconditioner).nan_to_num_()
-            size = step.clamp_(-longest, longest).abs().amax(1, keepdim=True)
-            step.mul_((radius / size).clamp_(max=1).mul_(active))
+            size = step.clamp_(shortest, longest).abs().amax(1, keepdim=True)
+            step.mul_(torch.where(errors > 1, radius / size.maximum(radius), 0))
             trial = self._evaluate(now.v + step)
             curvature.remember(step, now.gradient - trial.gradient)
 
             # The dual's rise by the trapezoid rule. Its two values would lose it in rounding.
             weighted_step = (self._b * step).mT
-            better = torch.bmm(weighted_step, now.gradient + trial.gradient) >= 0
-            radius = torch.where(better, longest.minimum(2 * radius), size.minimum(radius) / 3)
-            if not better.all():
+            rise = torch.bmm(weighted_step, now.gradient + trial.gradient)
+            grown = longest.minimum(radius + radius)
+            if not rise.min().item() >= 0:
+                better = rise >= 0
+                grown = grown.where(better, size.minimum(radius) / 3)
                 curvature.forget(~better & (torch.bmm(weighted_step, now.gradient) <= 0))
                 trial = _Iterate(*map(torch.where, [better] * len(now), trial, now))
-            self._now = trial
-            if trial.v.abs().max() > MAX_DRIFT:
+            self._now, radius = trial, grown
+            if trial.v.abs().max().item() > MAX_DRIFT:
                 self._anchor(self.g)
         return limit
 
