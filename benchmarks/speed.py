@@ -7,14 +7,10 @@ import time
 from functools import partial
 
 import torch
-from geomloss import SamplesLoss
 
 from smooth_ot import SmoothWassersteinLoss, suggest_sigma
 
-
-def recipe(x, y, sigma):
-    noisy = (cloud + sigma * torch.randn_like(cloud) for cloud in (x, y))
-    return SamplesLoss("sinkhorn", p=1)(*noisy)
+from . import recipes
 
 
 def make_clouds(kind, size, dim, device):
@@ -61,7 +57,7 @@ def main():
         for kind in kinds:
             x, y = make_clouds(kind, size, dim, device)
             sigma = suggest_sigma(y)
-            losses = SmoothWassersteinLoss(sigma).to(device), partial(recipe, sigma=sigma)
+            losses = SmoothWassersteinLoss(sigma).to(device), partial(recipes.noisy, sigma=sigma)
             ours, theirs = median_times(losses, x.requires_grad_(), y, args.budget)
             ratios.append(theirs / ours)
             cells.append(f"{1e3 * ours:.1f} / {1e3 * theirs:.1f} ({ratios[-1]:.1f}x)")

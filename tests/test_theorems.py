@@ -139,7 +139,7 @@ def test_real_digits_are_closer_to_real_digits_than_the_mean_image(sigma):
 def test_suggested_sigma_follows_the_scale_and_not_the_accidents():
     data = torch.randn(3000, 2)
     # The distance between two standard normal points in the plane is sqrt(2) times a Rayleigh.
-    expected = math.sqrt(-4 * math.log(0.95)) / 4
+    expected = math.sqrt(-4 * math.log(0.95)) / (3 * math.sqrt(2))
     messy = torch.cat([data[:300], data[:300], torch.full((1, 2), 1e8)])
     assert suggest_sigma(data) == pytest.approx(expected, rel=0.1)
     assert suggest_sigma(messy.numpy()) == pytest.approx(expected, rel=0.15)

@@ -20,14 +20,17 @@ def split_value(
     # Random halves, so that data sorted by class splits fairly.
     x1, x2 = _halves("x", clouds.x, clouds.a, random_integers(*clouds.a.shape))
     y1, y2 = _halves("y", clouds.y, clouds.b, random_integers(*clouds.b.shape))
+    groups = [[(x1, y1), (x1, y2), (x2, y1), (x2, y2)], [(x1, x2)], [(y1, y2)]]
+    if x1[0].shape == y1[0].shape:  # then one batch can hold all six
+        groups = [[pair for group in groups for pair in group]]
 
-    def mean_over(*pairs: tuple[Half, Half]) -> Tensor:
+    def values_of(pairs: list[tuple[Half, Half]]) -> Tensor:
         problems = [(x, y, a, b) for (x, a), (y, b) in pairs]
         together = Clouds(*[torch.cat(field) for field in zip(*problems, strict=True)])
-        return value(together).view(len(pairs), -1).mean(0)
+        return value(together).view(len(pairs), -1)
 
-    across = mean_over((x1, y1), (x1, y2), (x2, y1), (x2, y2))
-    return across - (mean_over((x1, x2)) + mean_over((y1, y2))) / 2
+    values = torch.cat([values_of(group) for group in groups])
+    return values[:4].mean(0) - values[4:].mean(0)
 
 
 def _halves(name: str, points: Tensor, weights: Tensor, keys: Tensor) -> tuple[Half, Half]:

@@ -1,5 +1,7 @@
 """A starting value for sigma."""
 
+import math
+
 import torch
 
 from ._inputs import ArrayLike, as_points
@@ -9,11 +11,10 @@ NEIGHBOURS = 0.05
 
 
 def suggest_sigma(data: ArrayLike, *, batched: bool | None = None) -> float:
-    """Return a quarter of the distance within which the closest 5% of all pairs of points lie.
+    """Return the sigma whose noise is a third as long as the distance between neighbours.
 
-    Noise of that size blurs the gaps between neighbours and keeps larger structure. The answer
-    scales with the data, and hardly depends on the number of points, on outliers or on duplicates.
-    For a batch, the pairs are those within each cloud.
+    Neighbours are the closest 5% of all pairs of points; for a batch, of those within a cloud.
+    The answer scales with the data, and hardly depends on their number, outliers or duplicates.
     """
     points = as_points("data", data, batched).detach()
     generator = torch.Generator().manual_seed(0)
@@ -23,4 +24,5 @@ def suggest_sigma(data: ArrayLike, *, batched: bool | None = None) -> float:
     distances = distances[(distances > 0) & distances.isfinite()]
     if not len(distances):
         raise ValueError("data needs at least two different, finite points to suggest a sigma.")
-    return float(distances.kthvalue(1 + int(NEIGHBOURS * len(distances))).values) / 4
+    neighbours = distances.kthvalue(1 + int(NEIGHBOURS * len(distances))).values
+    return float(neighbours) / (3 * math.sqrt(points.shape[2]))

@@ -1,0 +1,41 @@
+"""One loss over the batches of all ranks. Start it with:
+
+torchrun --standalone --nproc-per-node 2 examples/distributed.py
+"""
+
+import os
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from smooth_ot import SmoothWassersteinLoss
+
+STEPS, BATCH_PER_RANK = 100, 64
+
+
+def main():
+    on_cuda = torch.cuda.is_available()
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if on_cuda else "cpu")
+    dist.init_process_group("nccl" if on_cuda else "gloo", device_id=device if on_cuda else None)
+    torch.manual_seed(dist.get_rank())  # each rank draws its own points
+
+    generator = nn.parallel.DistributedDataParallel(nn.Linear(2, 2).to(device))
+    criterion = SmoothWassersteinLoss(0.1, process_group=dist.group.WORLD).to(device)
+    optimiser = torch.optim.Adam(generator.parameters(), lr=0.05)
+    for _ in range(STEPS):
+        z, noise = torch.randn(2, BATCH_PER_RANK, 2, device=device)
+        loss = criterion(generator(z), 2 + 0.5 * noise)
+        optimiser.zero_grad()
+        loss.backward()
+        optimiser.step()
+
+    if dist.get_rank() == 0:
+        print(
+            f"loss {loss.item():.2f}, mean {generator.module.bias.mean().item():.1f} (target 2.0)"
+        )
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
