@@ -34,6 +34,7 @@ def main():
         print(
             f"loss {loss.item():.2f}, mean {generator.module.bias.mean().item():.1f} (target 2.0)"
         )
+    dist.barrier()
     dist.destroy_process_group()
 
 

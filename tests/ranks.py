@@ -82,4 +82,5 @@ if __name__ == "__main__":
     dist.init_process_group("gloo", store, timedelta(seconds=240), size, rank)
     results = measure(dist.group.WORLD) | {"disagreement": disagreement(dist.group.WORLD)}
     torch.save(results, folder / f"{rank}.pt")
+    dist.barrier()
     dist.destroy_process_group()

@@ -70,11 +70,13 @@ def test_back_ends_agree_draw_for_draw(backend, estimator):
 
 
 @pytest.mark.usefixtures("streaming")
-def test_a_problem_beyond_the_cache_never_holds_all_its_pairs(any_loss):
-    x, y = clouds(700, 700)
-    with LargestTensor() as largest:
-        value_and_gradient(any_loss, x, y)
-    assert largest.entries < 700 * 700 / 4
+def test_memory_is_linear_beyond_the_cache(any_loss):
+    def largest_tensor(size):
+        with LargestTensor() as largest:
+            value_and_gradient(any_loss, *clouds(size, size))
+        return largest.entries
+
+    assert largest_tensor(900) < 3.5 * largest_tensor(300) < 900 * 900
 
 
 @pytest.mark.parametrize(

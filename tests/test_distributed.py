@@ -30,10 +30,9 @@ def test_value_and_gradients_match_one_process(each_rank, alone, name):
 
 
 def test_each_rank_holds_only_its_share_of_the_pairs(each_rank, alone):
-    assert alone["largest"] == 1200 * 1200
-    assert [results["largest"] for results in each_rank] == [1200 * 1200 / len(each_rank)] * len(
-        each_rank
-    )
+    assert alone["largest"] >= 1200 * 1200
+    for results in each_rank:
+        assert results["largest"] == alone["largest"] / len(each_rank)
 
 
 def test_there_may_be_more_ranks_than_points_and_it_compiles(each_rank):

@@ -17,7 +17,7 @@ from .protocol import Band, Segments
 from .segments import segment_mean
 
 # For the distances and the kernel together.
-CACHE_BYTES = 2**30
+CACHE_BYTES = 2**31
 # CUDA's fused attention needs a multiple of this many features.
 ATTENTION_ALIGNMENT = 4
 THREADED_ENTRIES = 2**18

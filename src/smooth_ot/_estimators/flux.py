@@ -60,7 +60,7 @@ def flux(problem: Transport, request: Request, noise: Noise) -> Estimate:
         if wanted.sigma:
             along_noise = (slopes * z).sum(-1).view(len(sigma), -1, cloud.shape[1]).mean(1)
             in_sigma = in_sigma + total(masses * along_noise[..., None])
-    return Estimate(value * distinct, *gradients, sigma=in_sigma)
+    return Estimate(value * distinct, gradients[0], gradients[1], sigma=in_sigma)
 
 
 def _around(cloud: Tensor, probes: Tensor, values: Tensor, backend: Backend) -> Tensor:

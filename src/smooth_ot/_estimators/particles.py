@@ -52,7 +52,7 @@ def scatter(plan: Plan, points: Tensor, sigma: Tensor, draws: int, noise: Noise)
 
 
 def _draw(side: Side, present: Tensor, band: Band, count: int, noise: Noise) -> tuple[Tensor, ...]:
-    """Return the particles' own points, their partners, their places in `band` and their weights."""
+    """Return the particles' own points, partners, places in `band` and weights."""
     flows = side.lengths(band) / 2
     slots = allot(present, flows, count)
     per_point = torch.cat([noise.uniform(*flows.shape[:2], 2), slots.counts, flows], -1)

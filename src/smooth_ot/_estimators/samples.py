@@ -36,7 +36,7 @@ def _between_noisy_clouds(problem: Transport, request: Request, noise: Noise) ->
     importance = weights.sum(-1, keepdim=True)
     slots = allot(importance > 0, importance, request.draws * max(points.shape[1], MIN_PAIRS))
     owner = slots.owner.repeat(1, 2, 1)
-    z = noise.antithetic(*owner.shape[:2], points.shape[-1])
+    z = noise.antithetic(len(owner), owner.shape[1], points.shape[2])
     z /= z.square().mean(1, keepdim=True).sqrt()  # at a large sigma, the value follows this moment
     noisy = take(points, owner) + z
     pool = Pool(points, weights, noisy, slots.counts, problem.backend)

@@ -35,12 +35,16 @@ def check_sigma(sigma: Tensor) -> None:
 
 
 def clean(clouds: Clouds, sigma: Tensor | float, reach: float | None, backend: Backend) -> Cleaned:
-    x, a, x_finite = _without_absent_points("x_weights", clouds.x, clouds.a)
-    y, b, y_finite = _without_absent_points("y_weights", clouds.y, clouds.b)
-    finite, a_total, b_total = x_finite & y_finite, total(a), total(b)
+    x, y, a, b = clouds
+    weights = torch.cat([a, b], 1)
+    if not (weights > 0).all():
+        _check_weights(a, b)
+        x, y = onto_heaviest(x, a), onto_heaviest(y, b)
     points = torch.cat([x, y], 1).double()
+    finite = (points.sum((1, 2), keepdim=True) + total(weights)).isfinite()
     if not finite.all():  # all in one place is solved at once
-        points.masked_fill_(~finite, 0)
+        points, a, b = points.where(finite, 0), a.where(finite, 1), b.where(finite, 1)
+    a_total, b_total = total(a), total(b)
 
     # The point nearest the mean, as the mean itself can be far from every point.
     mean = torch.cat([a / a_total, b / b_total], 1).mT @ points / 2
@@ -62,19 +66,14 @@ def onto_heaviest(values: Tensor, weights: Tensor) -> Tensor:
     return values.where(weights != 0, take(values, weights.argmax(1, keepdim=True)))
 
 
-def _without_absent_points(
-    name: str, points: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Check the weights, hide the points of weight zero, and tell which clouds are finite."""
-    if not (weights > 0).all():
-        if (weights < 0).any():
-            raise ValueError(f"{name} has a negative entry. Use abs, softmax or clamp(min=0).")
-        if (total(weights) == 0).any():
-            raise ValueError(
-                f"{name} is all zero for a cloud. Give weight to at least one point, "
-                "or two with split=True."
-            )
-        points = onto_heaviest(points, weights)
-    # Zero times a number is zero unless that is NaN or inf, and such a sum cannot overflow.
-    finite = ((points * 0).sum((1, 2), keepdim=True) + total(weights)).isfinite()
-    return points, weights.where(finite, 1), finite
+def _check_weights(a: Tensor, b: Tensor) -> None:
+    faults = {
+        "has a negative entry. Use abs, softmax or clamp(min=0).": lambda w: (w < 0).any(1),
+        "is all zero for a cloud. Give weight to a point, or two with split=True.": (
+            lambda w: (w == 0).all(1)
+        ),
+    }
+    for message, has_fault in faults.items():
+        # By problem first: split's last problems have halves of y in x's place, and the reverse.
+        if len(found := torch.cat([has_fault(a), has_fault(b)], 1).nonzero()):
+            raise ValueError(f"{'xy'[found[0, 1]]}_weights {message}")

@@ -60,7 +60,7 @@ def solve(
     result = _descend(problem, schedule, tol, value, zeros, schedule.first(problem), MAX_ITERATIONS)
     if not result.converged.all():
         warnings.warn(
-            f"Sinkhorn did not reach tol={tol:g} in {MAX_ITERATIONS} iterations, so the result "
+            f"Sinkhorn did not reach tol={tol:g} in {result.n_iters} iterations, so the result "
             "may be off. Raise blur or tol.",
             ConvergenceWarning,
             stacklevel=2,
@@ -102,8 +102,9 @@ def _descend(
         # A rough plan can put the value near zero, so the scale comes down gradually.
         estimate = torch.where(last, value(plan), plan.cost)
         scale = estimate.maximum(scale / 16)
-        settled = stage.error(travel_for(eps, last, estimate, plan.mass)) <= 1
-        if n_iters >= limit or (settled & last).all():
+        error = stage.error(travel_for(eps, last, estimate, plan.mass))
+        settled = error <= 1
+        if n_iters >= limit or (settled & last).all() | error.isnan().any():
             return Result(plan, settled & last, n_iters)
 
         lower, g = settled & ~last, stage.g
