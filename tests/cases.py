@@ -73,6 +73,9 @@ ORDINARY = {
     "shifted": lambda r: _case(r.normal(size=(100, 2)), r.normal(1, 1, (120, 2)), 0.3),
     "ring of modes": lambda r: _case(_ring(r, 200), _ring(r, 200), 0.1),
     "same points, other weights": _reweighted,
+    "uneven weights": lambda r: _case(
+        *r.normal(size=(2, 600, 1)), 0.3, *r.lognormal(0, 4, (2, 600))
+    ),
     "one point and many": lambda r: _case(np.zeros((1, 2)), r.normal(size=(200, 2)), 0.5),
     "integers": lambda r: _case(*r.poisson(4, (2, 200, 1)).astype(float), 0.3),
     "heavy tails": lambda r: _case(*r.standard_cauchy((2, 200, 1)), 0.2),

@@ -45,6 +45,10 @@ def test_mass_out_of_reach_stays_put(any_loss):
     assert gradient[0].norm() < 1e-3 * gradient[1:].norm(dim=1).mean()
 
 
+def test_a_tiny_reach_destroys_and_makes_everything():
+    assert smooth_wasserstein(*clouds(), 0, reach=1e-9).item() == pytest.approx(2e-9, rel=0.02)
+
+
 def test_equal_clouds_are_at_zero_under_reach(any_loss):
     x, weights = torch.randn(30, 2), torch.rand(30)
     value = any_loss(x, x.flip(0), x_weights=weights, y_weights=weights.flip(0), reach=0.5)

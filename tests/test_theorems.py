@@ -14,7 +14,7 @@ from sklearn.datasets import load_digits
 from smooth_ot import smooth_wasserstein, suggest_sigma
 
 from . import truths
-from .helpers import clouds, seeded, value_and_gradient
+from .helpers import clouds, relative_error, seeded, value_and_gradient
 
 seeds, dims = st.integers(0, 2**31), st.sampled_from([1, 2, 5, 40])
 sigmas = st.floats(-2, 1).map(lambda power: 10**power)
@@ -91,6 +91,16 @@ def test_a_translation_costs_its_length(seed, dim, sigma, power):
     (x,) = random_clouds(seed, dim, 1)
     shift = 10.0**power * torch.nn.functional.normalize(torch.randn(dim), dim=0)
     assert distance(x, x + shift, sigma) == pytest.approx(10.0**power, rel=0.03)
+
+
+def test_a_vanishing_sigma_gives_w1_and_its_gradient(estimator):
+    x, y = (cloud.double() for cloud in clouds())
+    truth = truths.exact_w1(x.numpy(), y.numpy(), truths.uniform(x), truths.uniform(y))
+    value, gradient = value_and_gradient(
+        smooth_wasserstein, x, y, 1e-12, estimator=estimator, draws=4
+    )
+    assert value.item() == pytest.approx(truth.value, rel=0.01)
+    assert relative_error(gradient, truth.gradient) < 0.3
 
 
 def test_moving_both_clouds_changes_nothing(any_loss):

@@ -21,7 +21,7 @@ EPS_PER_COST = 1 / 3
 VALUE_PROBES = 512
 MIN_GRADIENT_PROBES = 256
 # Further out, in sigmas, float32 products lose the digits of a Gaussian's exponent.
-FLOAT32_SIGMAS = 500.0
+FLOAT32_SIGMAS = 1000.0
 
 
 def flux(problem: Transport, request: Request, noise: Noise) -> Estimate:
@@ -46,7 +46,9 @@ def flux(problem: Transport, request: Request, noise: Noise) -> Estimate:
     probes = [centre.add_(z) for centre, z in zip(centres, noises, strict=True)]
     field = problem.backend(torch.cat(probes, 1), points)
     means = field.segment_mean(finite_log(particles.weights).to(dtype), particles.segments)
-    means = means.add_(_net_flow_error(plan, particles)).split([z.shape[1] for z in noises], 1)
+    means = means.add_(_net_flow_error(plan, particles, sigma)).split(
+        [z.shape[1] for z in noises], 1
+    )
 
     coherence = norms(means[0]).mean(1, keepdim=True)
     value, factor = plan.penalise(total(particles.weights) * coherence)
@@ -69,12 +71,14 @@ def _around(cloud: Tensor, probes: Tensor, values: Tensor, backend: Backend) -> 
     return backend(cloud, probes).gaussian_mean(-log_density, values)
 
 
-def _net_flow_error(plan: Plan, particles: Particles) -> Tensor:
+def _net_flow_error(plan: Plan, particles: Particles, sigma: Tensor) -> Tensor:
     """Return what each direction lacks for the particles to carry the gap between the means.
 
     At a large sigma that gap is the whole value, and it can be far below the sampling error.
+    At a small one the error is local, and spreading it over the whole cloud would only add noise.
     """
     problem, rows, columns = plan.problem, plan.rows.marginal, plan.columns.marginal
     exact = plan.mass * divide(columns, total(columns)).mT @ problem.y - rows.mT @ problem.x
     error = divide(exact - particles.net_flow, total(particles.weights))
-    return error.clamp_(-1, 1).to(particles.net_flow.dtype)
+    share = 1 / (1 + (problem.radius / (2 * sigma)).square())
+    return (share * error.clamp_(-1, 1)).to(particles.net_flow.dtype)

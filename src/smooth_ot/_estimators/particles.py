@@ -15,8 +15,9 @@ from .slots import allot
 # Each cloud covers its own half of every segment. The part within this many sigmas of a point
 # decides that point's gradient, so it has particles of its own however long the segment is.
 NEAR_SIGMAS = 2.0
-# Particles in that part and beyond it: for each point, and at least.
-NEAR, FAR = (2, 512), (1, 256)
+# In that part and beyond it, each point has one particle. More go where the flow is: this many
+# for each point, and at least this many in all.
+NEAR, FAR = (1.0, 384), (0.25, 192)
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -34,7 +35,7 @@ def scatter(plan: Plan, points: Tensor, sigma: Tensor, draws: int, noise: Noise)
     groups = []
     for band, (per_point, least) in ((near, NEAR), (far, FAR)):
         for side, masses in ((plan.rows, problem.a), (plan.columns, problem.b)):
-            count = draws * max(per_point * masses.shape[1], least)
+            count = draws * (masses.shape[1] + max(int(per_point * masses.shape[1]), least))
             owners, partners, places, weights = _draw(side, masses > 0, band, count, noise)
             from_x = side is plan.rows
             starts, ends = (owners, partners + size) if from_x else (partners, owners + size)

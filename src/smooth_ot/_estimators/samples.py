@@ -14,9 +14,12 @@ from .noise import Noise
 from .pooling import Pool
 from .slots import allot
 
-MIN_PAIRS = 512
+# Each point has a pair of opposite draws. More go to the heavy points: a share, and at least.
+EXTRA_SHARE, MIN_EXTRA = 0.25, 384
 # W1 has a rougher gradient, so it takes over only from a value that is clearly too high.
 CAP_MARGIN = 1.05
+# Or where the noise is this small beside it: the pool's gradient is then lost in rounding.
+NEGLIGIBLE_SIGMA = 1e-6
 # A smaller relative difference of the two densities is rounding.
 EQUAL_DENSITY = 1e-12
 
@@ -25,7 +28,8 @@ def samples(problem: Transport, request: Request, noise: Noise) -> Estimate:
     """Noisy clouds lie too far apart in high dimensions, so W1, an upper bound, caps the value."""
     noisy = _between_noisy_clouds(problem, request, noise)
     cap = divergence(problem, replace(request, blur=None, through_geomloss=False))
-    capped = CAP_MARGIN * cap.value < noisy.value
+    negligible = request.sigma * problem.mass < NEGLIGIBLE_SIGMA * cap.value
+    capped = negligible | (CAP_MARGIN * cap.value < noisy.value)
     return Estimate(*(torch.where(capped, *fields) for fields in zip(cap, noisy, strict=True)))
 
 
@@ -34,7 +38,8 @@ def _between_noisy_clouds(problem: Transport, request: Request, noise: Noise) ->
     points = torch.cat([problem.x, problem.y], 1) / sigma
     weights = torch.cat([pad(problem.a, (0, 1)), pad(problem.b, (1, 0))], 1)
     importance = weights.sum(-1, keepdim=True)
-    slots = allot(importance > 0, importance, request.draws * max(points.shape[1], MIN_PAIRS))
+    pairs = points.shape[1] + max(int(EXTRA_SHARE * points.shape[1]), MIN_EXTRA)
+    slots = allot(importance > 0, importance, request.draws * pairs)
     owner = slots.owner.repeat(1, 2, 1)
     z = noise.antithetic(len(owner), owner.shape[1], points.shape[2])
     z /= z.square().mean(1, keepdim=True).sqrt()  # at a large sigma, the value follows this moment
@@ -79,23 +84,21 @@ def _between_surpluses(
     (x_index, a), (y_index, b) = _positive_part(gap, distinct), _positive_part(-gap, distinct)
     x, y = take(pool, x_index), take(pool, y_index)
     unit = divergence(replace(problem, x=x, y=y, a=a, b=b), request)
-
-    def spread(
-        index: Tensor, weights: Tensor, points_gradient: Tensor, potential: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        in_weights = (
-            (potential - total(weights * potential) + unit.value / 2) * (weights > 0) * distinct
-        )
-        in_points = torch.zeros_like(pool).scatter_add_(
-            1, index.expand_as(points_gradient), points_gradient
-        )
-        return moved * in_points, torch.zeros_like(gap).scatter_add_(1, index, in_weights)
-
     if not any(request.wanted):
         return Estimate(moved * unit.value)
-    in_x, in_a = spread(x_index, a, unit.x, unit.a)
-    in_y, in_b = spread(y_index, b, unit.y, unit.b)
-    return Estimate(moved * unit.value, in_x, in_y, in_a - in_b, in_b - in_a, moved * unit.sigma)
+
+    def on_pool(index: Tensor, values: Tensor) -> Tensor:
+        zeros = values.new_zeros(*gap.shape[:2], values.shape[2])
+        return zeros.scatter_add_(1, index.expand_as(values), values)
+
+    def critic(index: Tensor, shares: Tensor, potential: Tensor) -> Tensor:
+        """Differentiate in one side's surplus, which changes both its shares and `moved`."""
+        slope = potential - total(shares * potential) + unit.value / 2
+        return on_pool(index, slope * (shares > 0) * distinct)
+
+    in_gap = critic(x_index, a, unit.a) - critic(y_index, b, unit.b)
+    in_x, in_y = on_pool(x_index, moved * unit.x), on_pool(y_index, moved * unit.y)
+    return Estimate(moved * unit.value, in_x, in_y, in_gap, -in_gap, moved * unit.sigma)
 
 
 def _positive_part(gap: Tensor, distinct: Tensor) -> tuple[Tensor, Tensor]:

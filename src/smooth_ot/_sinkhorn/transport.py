@@ -55,7 +55,8 @@ class Transport:
     def resolution(self) -> Tensor:
         """The cost below which the clouds count as equal. An outlier must not raise it."""
         median = self._norms.where(self._weights > 0, torch.nan).nanmedian(1, keepdim=True).values
-        return self.mass * (1e-8 * median + 1e-14 * self.radius)
+        typical = median if self.reach is None else median.minimum(self.reach)
+        return self.mass * (1e-8 * typical + 1e-14 * self.radius)
 
     @cached_property
     def least_cost(self) -> Tensor:
