@@ -10,12 +10,12 @@ import torch
 from sklearn.datasets import load_digits
 from torch import nn
 
-from smooth_ot import SmoothWassersteinLoss, suggest_sigma
+from smooth_ot import SmoothWassersteinLoss, sinkhorn_divergence, suggest_sigma
 from tests.truths import exact_w1, uniform
 
 from . import recipes
 
-LATENT, HIDDEN, LEARNING_RATE, SCORED = 16, 128, 4e-3, 2000
+LATENT, HIDDEN, LEARNING_RATE, SCORED = 16, 128, 4e-3, 5000
 
 
 def ring(size):
@@ -32,8 +32,8 @@ def digits_data():
     return digits[torch.randperm(len(digits))].split(1200)
 
 
-# The data, the options that docs/training.md recommends for it, and the seconds for each run.
-TASKS = {"ring": (ring_data, {"reach": 0.4}, 15), "digits": (digits_data, {"split": True}, 30)}
+# The data, and the options that docs/training.md recommends for it.
+TASKS = {"ring": (ring_data, {"reach": 0.6}), "digits": (digits_data, {"split": True})}
 
 
 def train(loss, data, batch, seconds):
@@ -68,8 +68,9 @@ def scores(generated, held_out):
 def contenders(sigma, options):
     described = ", ".join(f"{name}={value}" for name, value in options.items())
     return {
-        f"smooth_ot, {described}": SmoothWassersteinLoss(sigma, **options),
-        "smooth_ot, defaults": SmoothWassersteinLoss(sigma),
+        f"smooth W1, {described}": SmoothWassersteinLoss(sigma, **options),
+        "smooth W1, defaults": SmoothWassersteinLoss(sigma),
+        f"sinkhorn_divergence, {described}": partial(sinkhorn_divergence, blur=0.05, **options),
         "geomloss": recipes.plain,
         "geomloss, noise": partial(recipes.noisy, sigma=sigma),
         "geomloss, half-batch correction": recipes.split,
@@ -86,7 +87,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--batch", type=int, default=256)
-    parser.add_argument("--seconds", type=float, help="for each run")
+    parser.add_argument("--seconds", type=float, default=30, help="for each run")
     parser.add_argument("--seeds", type=int, default=3)
     args = parser.parse_args()
 
@@ -95,13 +96,13 @@ def main():
         + "---:|" * 4
     )
     for task in args.tasks:
-        make_data, options, seconds = TASKS[task]
+        make_data, options = TASKS[task]
         torch.manual_seed(0)
         data, held_out = make_data()
         for name, loss in contenders(suggest_sigma(data), options).items():
             runs = np.array(
                 [
-                    run(loss, data, held_out, args.batch, args.seconds or seconds, seed)
+                    run(loss, data, held_out, args.batch, args.seconds, seed)
                     for seed in range(args.seeds)
                 ]
             )

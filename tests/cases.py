@@ -77,7 +77,8 @@ ORDINARY = {
         *r.normal(size=(2, 600, 1)), 0.3, *r.lognormal(0, 4, (2, 600))
     ),
     "one point and many": lambda r: _case(np.zeros((1, 2)), r.normal(size=(200, 2)), 0.5),
-    "integers": lambda r: _case(*r.poisson(4, (2, 200, 1)).astype(float), 0.3),
+    # Unequal sizes, as the distance has a kink wherever the two counts so far are equal.
+    "integers": lambda r: _case(*(r.poisson(4, (n, 1)).astype(float) for n in (200, 171)), 0.3),
     "heavy tails": lambda r: _case(*r.standard_cauchy((2, 200, 1)), 0.2),
     "outlier": lambda r: _case(
         r.normal(size=(200, 1)), _with_outlier(r.normal(size=(199, 1))), 0.1

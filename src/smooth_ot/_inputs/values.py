@@ -67,13 +67,11 @@ def onto_heaviest(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def _check_weights(a: Tensor, b: Tensor) -> None:
-    faults = {
-        "has a negative entry. Use abs, softmax or clamp(min=0).": lambda w: (w < 0).any(1),
-        "is all zero for a cloud. Give weight to a point, or two with split=True.": (
-            lambda w: (w == 0).all(1)
-        ),
-    }
-    for message, has_fault in faults.items():
+    def refuse(in_a: Tensor, in_b: Tensor, fault: str) -> None:
         # By problem first: split's last problems have halves of y in x's place, and the reverse.
-        if len(found := torch.cat([has_fault(a), has_fault(b)], 1).nonzero()):
-            raise ValueError(f"{'xy'[found[0, 1]]}_weights {message}")
+        if len(found := torch.cat([in_a, in_b], 1).nonzero()):
+            raise ValueError(f"{'xy'[found[0, 1]]}_weights {fault}")
+
+    refuse((a < 0).any(1), (b < 0).any(1), "has a negative entry. Use abs, softmax or clamp.")
+    remedy = "Give weight to a point, or two with split=True."
+    refuse((a == 0).all(1), (b == 0).all(1), f"is all zero for a cloud. {remedy}")
