@@ -9,7 +9,7 @@ from ._inputs import Clouds, check_sigma, clean
 from ._options import Options
 
 DEFAULT_TOL = 0.01
-GRADCHECK_TOL = 1e-6
+GRADCHECK_TOL, GRADCHECK_POINTS = 1e-6, 64
 
 
 def evaluate(
@@ -49,7 +49,7 @@ def _evaluate_alike(
     backend = select("auto" if through_geomloss else options.backend, options.process_group)
     cleaned = clean(clouds, sigma, options.reach, backend)
     problem, unit = cleaned.problem, cleaned.unit
-    tol = options.tol or _default_tol(options, smooth, clouds.x.dtype)
+    tol = options.tol or _default_tol(options, smooth, clouds)
     blur = None if options.blur is None else options.blur / unit
     request = Request(sigma / unit, blur, tol, options.draws, through_geomloss, wanted)
     if smooth:
@@ -65,10 +65,11 @@ def _evaluate_alike(
     return [result * cleaned.validity for result in (value * unit, x, y, a, b, in_sigma)]
 
 
-def _default_tol(options: Options, smooth: bool, dtype: torch.dtype) -> float:
+def _default_tol(options: Options, smooth: bool, clouds: Clouds) -> float:
     """The samples estimator has exact gradients, which float64 shows where that is cheap."""
-    cheap = options.reach is None and options.backend != "geomloss"
-    exact = smooth and options.estimator == "samples" and dtype == torch.float64
+    few = clouds.x.shape[1] + clouds.y.shape[1] <= GRADCHECK_POINTS
+    cheap = few and options.reach is None and options.backend != "geomloss"
+    exact = smooth and options.estimator == "samples" and clouds.x.dtype == torch.float64
     return GRADCHECK_TOL if exact and cheap else DEFAULT_TOL
 
 

@@ -50,7 +50,7 @@ def smooth_wasserstein(
         draws: Multiplies the Monte Carlo work, for less noise.
         blur: Sinkhorn's eps, chosen from the data by default.
         tol: The solver's relative tolerance: 0.01 by default, or 1e-6 for "samples" in float64
-            without `reach`.
+            on up to 64 points in all, without `reach`.
         reach: Unbalanced transport: mass that would travel much further than this is destroyed
             and made instead. Weights are then masses, and are not normalised.
         split: Correct for the batch size with random halves of each cloud. The result is then a

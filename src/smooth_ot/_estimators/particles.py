@@ -15,8 +15,8 @@ from .slots import allot
 # Each cloud covers its own half of every segment. The part within this many sigmas of a point
 # decides that point's gradient, so it has particles of its own however long the segment is.
 NEAR_SIGMAS = 2.0
-# In that part and beyond it, each point has one particle. More go where the flow is: this many
-# for each point, and at least this many in all.
+# In that part and beyond it, each point has one particle. These are the spare ones: how many
+# for each point, and the least number in all.
 NEAR, FAR = (1.0, 384), (0.25, 192)
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 

@@ -14,7 +14,7 @@ from .noise import Noise
 from .pooling import Pool
 from .slots import allot
 
-# Each point has a pair of opposite draws. More go to the heavy points: a share, and at least.
+# Each point has a pair of opposite draws. The spare pairs: per point, and the least number.
 EXTRA_SHARE, MIN_EXTRA = 0.25, 384
 # W1 has a rougher gradient, so it takes over only from a value that is clearly too high.
 CAP_MARGIN = 1.05

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._tensors import total
+from .._tensors import divide, total
 
 # Far from simple fractions, so that rounding errors do not decide how equal shares are split.
 ROUNDING_OFFSET = 0.381966
@@ -18,9 +18,9 @@ class Slots(NamedTuple):
 
 
 def allot(present: Tensor, importance: Tensor, count: int) -> Slots:
-    """Give each present point a slot, and share out the rest by importance."""
+    """Give each present point a slot, and share out the rest: half evenly, half by importance."""
     n_present = total(present)
-    shares = importance.where(total(importance) > 0, present)
+    shares = divide(importance, total(importance)) + present / n_present.double()
     spare = (count - n_present) * (shares / total(shares)).cumsum(1)
     ends = present.cumsum(1) + (spare + ROUNDING_OFFSET).long()
     counts = ends.diff(dim=1, prepend=torch.zeros_like(n_present))
