@@ -5,20 +5,26 @@ would compete with torch's threads, which spin for a while after each operation.
 """
 
 import ctypes
+import dis
+import threading
 import zlib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, cached_property
 from pathlib import Path
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numba
+import numpy as np
 import torch
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable, typeof_impl
+from torch import Tensor
+
+from . import pointers  # noqa: F401  (teaches numba about tensors)
 
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -29,6 +35,8 @@ _INNER: dict[str, Any] = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True, 
 _OUTER: dict[str, Any] = {"no_cfunc_wrapper": True, "nogil": True}
 # Waking the other threads costs about as much as this many simple operations.
 THREADED_WORK = 20_000
+_PACKAGE = __name__.split(".")[0]
+_compiler_lock = threading.RLock()
 
 
 def helper(function: Function) -> Function:
@@ -40,24 +48,32 @@ def helper(function: Function) -> Function:
 class parallel(Generic[Arguments]):
     """Turn `body(task, *arguments)` into `launch(tasks, work, *arguments)`, which runs all tasks.
 
-    `work` is the rough number of operations in all of them. Compiled code can launch too. Inside
-    one of several tasks, that stays on the task's thread.
+    `work` is the rough number of operations in all of them. A tensor, which must be contiguous,
+    arrives as a pointer to its first number. Compiled code can launch too. Inside one of several
+    tasks, that stays on the task's thread.
     """
 
     def __init__(self, body: Callable[Concatenate[int, Arguments], None]):
-        self._body: Any = body
+        self.body: Any = body
+        self._overloads: dict[Hashable, Callable[..., None]] = {}
 
     def __call__(self, tasks: int, work: int, *args: Arguments.args, **_: Arguments.kwargs) -> None:
-        self._entry(tasks, work, *args)
+        # numba's own dispatch would take longer than a small problem does.
+        key = argument_types(args)
+        if key not in self._overloads:
+            with _compiling():
+                rest = types.StarArgTuple([numba.typeof(value) for value in args])
+                self._overloads[key] = self._entry.compile((types.int64, types.int64, rest))
+        self._overloads[key](tasks, work, args)
 
     @cached_property
     def _entry(self) -> Any:
         _link_torch()
-        body = numba.njit(**_INNER)(self._body)
+        body = numba.njit(**_INNER)(self.body)
         # numba cannot find a closure in its cache, so each body gets a copy of the template.
         entry = FunctionType(_template.__code__, globals() | {"_body": body})
-        # It also misses edits to the files that a function calls into, so they are in the name.
-        entry.__qualname__ = f"{self._body.__module__}.{self._body.__name__}_{_sources_digest()}"
+        # It also misses edits to what a function calls or reads, so those are in the name.
+        entry.__qualname__ = f"{self.body.__module__}.{self.body.__name__}_{digest(self.body)}"
         compiled: Any = numba.njit(**_OUTER)(entry)
         with suppress(RuntimeError):  # no folder is writable: compile in each process
             compiled.enable_caching()
@@ -67,6 +83,19 @@ class parallel(Generic[Arguments]):
 @typeof_impl.register(parallel)
 def _as_dispatcher(launch: parallel[...], context: Any) -> Any:
     return types.Dispatcher(launch._entry)
+
+
+def argument_types(value: Any) -> Any:
+    """Return what compiled code is specialised on, and refuse memory that it would misread."""
+    if isinstance(value, Tensor):
+        if not value.is_contiguous():
+            raise ValueError("Compiled code takes only contiguous tensors.")
+        return value.dtype
+    if isinstance(value, tuple):
+        return type(value), *map(argument_types, value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.ndim, value.flags.c_contiguous
+    return type(value)
 
 
 def parts_for(problems: int, pieces: int) -> int:
@@ -89,13 +118,41 @@ def _template(tasks: int, work: int, *arguments: Any) -> None:
         raise MemoryError("A compiled loop of smooth_ot is out of memory.")
 
 
-@cache
-def _sources_digest() -> str:
-    sources = sorted(Path(__file__).parent.parent.rglob("*.py"))
-    compiled = (
-        text for text in map(Path.read_bytes, sources) if b"@helper" in text or b"@parallel" in text
-    )
-    return f"{zlib.crc32(b''.join(compiled)):08x}"
+@contextmanager
+def _compiling() -> Iterator[None]:
+    """NUMBA_DISABLE_JIT is for debugging the caller's code. Ours cannot run uncompiled."""
+    settings: Any = numba.config
+    with _compiler_lock:
+        disabled, settings.DISABLE_JIT = settings.DISABLE_JIT, False
+        try:
+            yield
+        finally:
+            settings.DISABLE_JIT = disabled
+
+
+def globals_used(function: Any) -> dict[str, Any]:
+    def names(code: CodeType) -> Iterator[str]:
+        yield from (step.argval for step in dis.Bytecode(code) if step.opname == "LOAD_GLOBAL")
+        for inner in code.co_consts:
+            yield from names(inner) if isinstance(inner, CodeType) else ()
+
+    scope = function.__globals__
+    return {name: scope[name] for name in names(function.__code__) if name in scope}
+
+
+def digest(body: Any) -> str:
+    """Sum up all that is compiled into `body`: the files that it calls into, and its constants."""
+    functions, constants = [body], []
+    for function in functions:
+        for value in globals_used(function).values():
+            value = value.body if isinstance(value, parallel) else value
+            if isinstance(value, int | float | tuple):
+                constants.append(value)
+            elif isinstance(value, FunctionType) and value not in functions:
+                functions += [value] * value.__module__.startswith(_PACKAGE)
+    files = {Path(function.__code__.co_filename) for function in functions}
+    texts = sorted(map(Path.read_bytes, files | set(Path(__file__).parent.glob("*.py"))))
+    return f"{zlib.crc32(b''.join(texts) + repr(constants).encode()):08x}"
 
 
 @cache
