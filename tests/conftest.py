@@ -7,7 +7,8 @@ import torch
 from hypothesis import settings
 
 from smooth_ot import sinkhorn_divergence, smooth_wasserstein
-from smooth_ot._backends import distances, protocol
+from smooth_ot._backends import protocol
+from smooth_ot._backends import torch as torch_backend
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
@@ -36,7 +37,7 @@ def streaming(monkeypatch):
     """Make the back ends treat small problems as they treat those too large to cache."""
     monkeypatch.setattr(protocol, "CACHE_BYTES", 0)
     for name in ("CPU_TILE_ENTRIES", "GPU_TILE_ENTRIES"):
-        monkeypatch.setattr(distances, name, 2**13)
+        monkeypatch.setattr(torch_backend, name, 2**13)
 
 
 def _by_name(request):
@@ -45,6 +46,10 @@ def _by_name(request):
         request.getfixturevalue("streaming")
     if name == "triton":
         pytest.importorskip("triton")
+        from smooth_ot._backends.triton import pairs
+
+        for constant, size in zip(("ROWS", "COLUMNS"), pairs.GPU_TILE, strict=True):
+            request.getfixturevalue("monkeypatch").setattr(pairs, constant, size)
     return name
 
 

@@ -3,95 +3,129 @@
 import tracemalloc
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 from smooth_ot import _backends, smooth_wasserstein
-from smooth_ot._backends import Band, Ramp, Segments, select
+from smooth_ot._backends import PAIRS
+from smooth_ot._backends.protocol import (
+    ANCHOR,
+    DISTANCE,
+    MEASURE,
+    RAMP,
+    SQUARE,
+    SWEEP,
+    Band,
+    Cost,
+    Segments,
+    new_exchange,
+)
 
 from .helpers import LargestTensor, clouds, relative_error, seeded, value_and_gradient
 
 
-def dense_distances(x, y):
-    return (x[:, :, None] - y[:, None]).norm(dim=-1)
+def dense_costs(x, y, cost):
+    gaps = x[:, :, None].double() - y[:, None]
+    if cost.kind == RAMP:
+        return cost.slope * (gaps.abs() - cost.flat).relu().sum(-1)
+    return gaps.norm(dim=-1) if cost.kind == DISTANCE else gaps.square().sum(-1) / 2
 
 
-@pytest.mark.parametrize("transpose", [False, True])
-@pytest.mark.parametrize(("problems", "dim"), [(1, 2), (2, 2), (2, 37)])
-def test_kernel_reductions_match_dense_formulas(any_backend, problems, dim, transpose):
-    if any_backend == "keops" and dim > 2:
+def pairs_on(backend, x, y, cost):
+    if backend == "keops" and x.shape[2] > 2:
         pytest.skip("KeOps has one formula for all dimensions, and compiles it for each")
-    rng = np.random.default_rng(0)
-    x, y = (cloud.double() for cloud in clouds(150, 70, dim, batch=(problems,)))
-    y[:, 0] = x[:, 0]
-    h, eps = rng.normal(size=(problems, 70)), rng.random((problems, 1)) + 0.5
-    kernel, shift = select(any_backend)(x, y).kernel(h, eps, torch.float32)
-    exponents = h[:, None] - dense_distances(x, y).numpy(force=True) / eps[..., None]
-    assert relative_error(shift, exponents.max(-1)) < 1e-5
-    dense = np.exp(exponents - shift[..., None])
-    if transpose:
-        kernel, dense, x, y = kernel.T, dense.mT, y, x
+    if backend == "numba" and x.is_cuda:
+        pytest.skip("numba's reductions take CPU tensors")
+    return PAIRS[backend](x, y, cost)
 
-    v, distances = rng.random((problems, y.shape[1])), dense_distances(x, y).numpy(force=True)
-    weighted, mass, power = dense * v[:, None], rng.random(dense.shape[:2]), -eps / 2
-    sums = weighted.sum(-1)
-    assert relative_error(kernel.sums(v), sums) < 1e-5
-    rows, columns = kernel.sweep(v, mass, power)
-    assert relative_error(rows, sums) < 1e-5
-    assert relative_error(columns, (dense * (mass * sums**power)[..., None]).sum(1)) < 1e-5
-    assert relative_error(kernel.apply(v, y), weighted @ y.numpy(force=True)) < 1e-5
-    units = torch.nn.functional.normalize(x[:, :, None] - y[:, None], dim=-1).numpy(force=True)
-    assert relative_error(kernel.directions(v), (weighted[..., None] * units).sum(2)) < 1e-5
 
-    terms = weighted * (distances - eps[..., None] / 2).clip(0, eps[..., None])
-    in_band, whole = kernel.lengths(v, Band(eps * [0.5, 0], eps * [1, 1000]))
-    assert relative_error(in_band, terms.sum(-1)) < 1e-5
-    assert relative_error(whole, (weighted * distances).sum(-1)) < 1e-5
+def uniform(*shape):
+    return torch.rand(shape, dtype=torch.float64)
 
-    rows, levels = (
-        np.sort(rng.integers(x.shape[1], size=(problems, 300))),
-        rng.random((problems, 300)),
-    )
-    each = np.arange(problems)[:, None]
-    shares = (terms.cumsum(-1) / terms.sum(-1, keepdims=True))[each, rows]
-    columns, lengths = kernel.draw(v, Band(eps / 2, eps), rows, levels)
-    assert np.array_equal(columns, (shares <= levels[..., None]).sum(-1))
-    assert relative_error(lengths, distances[each, rows, columns]) < 1e-5
+
+@pytest.mark.parametrize(
+    ("problems", "dim", "kind"), [(1, 2, DISTANCE), (2, 2, SQUARE), (2, 37, DISTANCE)]
+)
+def test_kernel_reductions_match_dense_formulas(any_backend, problems, dim, kind):
+    x, y = clouds(70, 45, dim, batch=(problems,))
+    y[:, 0], y[:, 1] = x[:, 0], x[:, 1] + 1e-5  # where inner products would cancel
+    exchange = new_exchange(x, 70, 45)
+    for numbers in (exchange.column, exchange.scaling, exchange.row_mass, *exchange.bands):
+        numbers.uniform_()
+    exchange.rate.uniform_(0.5, 2)
+    exchange.power.uniform_(-1, -0.5)
+    kernel = pairs_on(any_backend, x, y, Cost(kind)).kernel(exchange, torch.float32)
+    for request in (ANCHOR, SWEEP, MEASURE):
+        exchange.request.fill_(request)
+        kernel.serve(request)
+
+    costs = dense_costs(x, y, Cost(kind))
+    exponents = exchange.column[:, None] - exchange.rate[..., None] * costs
+    assert relative_error(exchange.row, -exponents.amax(-1)) < 1e-5
+    dense = (exponents + exchange.row[..., None]).exp()
+    sums = (dense * exchange.scaling[:, None]).sum(-1)
+    assert relative_error(exchange.row_sums, sums) < 1e-5
+    row_scaling = exchange.row_mass * sums**exchange.power
+    assert relative_error(exchange.column_sums, (dense * row_scaling[..., None]).sum(1)) < 1e-5
+    terms = terms_in_bands(dense * exchange.scaling[:, None], costs, exchange.bands)
+    assert relative_error(exchange.lengths, terms.sum(-1)) < 1e-5
+    check_reductions(kernel, dense, x, y, kind)
+    check_reductions(kernel.T, dense.mT, y, x, kind)
+
+
+def terms_in_bands(weighted, costs, bands):
+    start, width = (edge[..., None, None] for edge in bands)
+    return weighted[:, None] * (costs[:, None] - start).relu().minimum(width)
+
+
+def check_reductions(kernel, dense, x, y, kind):
+    problems, costs, v = len(x), dense_costs(x, y, Cost(kind)), uniform(*y.shape[:2])
+    weighted, gaps = dense * v[:, None], x[:, :, None].double() - y[:, None]
+    assert relative_error(kernel.apply(v, y), weighted @ y.double()) < 1e-5
+    slopes = torch.nn.functional.normalize(gaps, dim=-1) if kind == DISTANCE else gaps
+    assert relative_error(kernel.directions(v), (weighted[..., None] * slopes).sum(2)) < 1e-5
+    bands = Band(uniform(problems, 2), 5 * uniform(problems, 2))
+    terms = terms_in_bands(weighted, costs, bands)
+    assert relative_error(kernel.lengths(v, bands), terms.sum(-1)) < 1e-5
+
+    rows, levels = torch.randint(x.shape[1], (problems, 90)).sort().values, uniform(problems, 90)
+    each, band = torch.arange(problems)[:, None], Band(*(edge[:, :1].clone() for edge in bands))
+    shares = (terms[:, 0].cumsum(-1) / terms[:, 0].sum(-1, keepdim=True))[each, rows]
+    columns, drawn_costs = kernel.draw(v, band, rows, levels)
+    assert torch.equal(columns, (shares <= levels[..., None]).sum(-1))
+    assert relative_error(drawn_costs, costs[each, rows, columns]) < 1e-5
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-@pytest.mark.parametrize("law", [None, Ramp(3.0, 0.4)])
-def test_noise_reductions_match_dense_formulas(any_backend, dtype, law):
-    x, y = (cloud.to(dtype) for cloud in clouds(150, 70, batch=(2,)))
-    h, values = torch.randn(2, 70, 1, dtype=dtype), torch.randn(2, 70, 2, dtype=dtype)
-    h[:, 0], gaps = -1e30, x[:, :, None] - y[:, None]
-    costs = gaps**2 / 2 if law is None else law.slope * (gaps.abs() - law.flat).relu()
-    exponents, pairs = h.mT - costs.sum(-1), select(any_backend)(x, y)
-    assert relative_error(pairs.noise_mean(h, values, law), exponents.softmax(-1) @ values) < 1e-5
-    if dtype == torch.float64:
-        torch.testing.assert_close(
-            pairs.noise_log_sum(h, law).to(x.device), exponents.logsumexp(-1, keepdim=True)
-        )
+@pytest.mark.parametrize(
+    ("cost", "dim"), [(Cost(SQUARE), 2), (Cost(RAMP, 3.0, 0.4), 2), (Cost(SQUARE), 70)]
+)
+def test_soft_maxima_match_dense_formulas(any_backend, dtype, cost, dim):
+    x, y = (cloud.to(dtype) / dim**0.5 for cloud in clouds(35, 45, dim, batch=(2,)))
+    h, values = torch.randn(2, 45, dtype=dtype), torch.randn(2, 45, dim, dtype=dtype)
+    h[:, 0] = -1e30
+    if dim > 2 and dtype == torch.float64:
+        values = values[..., :5]
+    exponents, pairs = h[:, None] - dense_costs(x, y, cost), pairs_on(any_backend, x, y, cost)
+    assert relative_error(pairs.mean(h, values), exponents.softmax(-1) @ values.double()) < 1e-5
+    torch.testing.assert_close(pairs.log_sum(h), exponents.logsumexp(-1).to(dtype))
 
 
 @pytest.mark.parametrize(("dim", "spread"), [(2, 1), (40, 0.3), (40, 3)])
 def test_segment_means_match_the_dense_formula(any_backend, dim, spread):
-    if any_backend == "keops" and dim > 2:
-        pytest.skip("KeOps has one formula for all dimensions, and compiles it for each")
-    rng, each = np.random.default_rng(0), np.arange(2)[:, None]
-    points = spread * torch.randn(2, 170, dim)
-    probes = points[:, :50] + torch.randn(2, 50, dim)
-    index, (fractions, h) = rng.integers(170, size=(2, 2, 400)), rng.random((2, 2, 400))
-    starts, ends = (points[each, end].double() for end in index)
-    segments = Segments(*index, fractions, (ends - starts).norm(dim=-1).numpy(force=True))
-    particles = starts.lerp(ends, torch.tensor(fractions)[..., None])
-    weights = (torch.tensor(h)[:, None] - dense_distances(probes, particles) ** 2 / 2).softmax(-1)
-    expected = weights @ torch.nn.functional.normalize(ends - starts, dim=-1)
-    assert (
-        relative_error(select(any_backend)(probes, points).segment_mean(h, segments), expected)
-        < 1e-3
+    points = spread * torch.randn(2, 70, dim)
+    probes = points[:, :30] + torch.randn(2, 30, dim)
+    ends = torch.randint(70, (2, 150, 2)) + torch.tensor([0, 70])[:, None, None]
+    (starts, stops), (fractions, h) = (
+        points.flatten(0, 1)[ends].double().unbind(2),
+        torch.rand(2, 2, 150),
     )
+    segments = Segments(ends, fractions, (stops - starts).norm(dim=-1))
+    particles = starts.lerp(stops, fractions[..., None].double())
+    weights = (h[:, None] - dense_costs(probes, particles, Cost(SQUARE))).softmax(-1)
+    expected = weights @ torch.nn.functional.normalize(stops - starts, dim=-1)
+    found = pairs_on(any_backend, probes, points, Cost(SQUARE)).segment_mean(h, segments)
+    assert relative_error(found, expected) < 1e-3
 
 
 def test_back_ends_agree_draw_for_draw(backend, estimator):
@@ -164,22 +198,23 @@ def test_the_number_of_threads_does_not_matter(any_loss, batch):
 
 
 @pytest.mark.parametrize(
-    ("on_cuda", "size", "dim", "keops_works", "expected"),
+    ("size", "dim", "keops_works", "expected"),
     [
-        (True, 50_000, 3, True, _backends.KeOpsPairs),
-        (True, 50_000, 3, False, _backends.TorchPairs),
-        (True, 50_000, 64, True, _backends.TorchPairs),
-        (True, 1000, 3, True, _backends.TorchPairs),
-        (False, 50_000, 3, True, _backends.NumbaPairs),
+        (50_000, 3, True, _backends.KeOpsPairs),
+        (50_000, 3, False, _backends.TorchPairs),
+        (50_000, 784, True, _backends.TorchPairs),
+        (1000, 3, True, _backends.TorchPairs),
     ],
 )
-def test_auto_sends_large_flat_cuda_problems_to_keops(
-    monkeypatch, on_cuda, size, dim, keops_works, expected
-):
+def test_without_triton_large_problems_go_to_keops(monkeypatch, size, dim, keops_works, expected):
     monkeypatch.setattr(_backends, "works_on", lambda device: keops_works)
-    cloud = SimpleNamespace(is_cpu=not on_cuda, shape=(1, size, dim), device=None)
-    assert _backends.choose(cloud, cloud) is expected
+    cloud = SimpleNamespace(shape=(1, size, dim), device=None, dtype=torch.float32)
+    assert type(_backends.keops_or_torch_pairs(cloud, cloud, Cost(DISTANCE))) is expected
 
 
-def test_the_keops_probe_runs_a_reduction():
-    assert _backends.works_on(torch.device("cpu"))
+def test_the_keops_probe_runs_a_reduction_under_any_default_dtype():
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        assert _backends.works_on.__wrapped__(torch.device("cpu"))
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -1,78 +1,198 @@
-"""What can be shown of a second device without one, and what only CUDA can show."""
+"""What can be shown of a GPU without one, and what only CUDA can show."""
 
+import sys
 from functools import partial
 
 import pytest
 import torch
 
-from smooth_ot import _backends, sinkhorn, sinkhorn_divergence, smooth_wasserstein
-from smooth_ot._backends import device as traffic
+from smooth_ot import (
+    SmoothWassersteinLoss,
+    _loss,
+    measure,
+    sinkhorn,
+    sinkhorn_divergence,
+    smooth_wasserstein,
+)
+from smooth_ot._backends import torch as torch_backend
+from smooth_ot._evaluation import devices
+from smooth_ot._inputs import shapes
+from smooth_ot._solver import drive
 
 from .helpers import clouds, output_of, relative_error, seeded, start_python, value_and_gradient
-from .simulated_device import DEVICE, SimulatedDevice, is_there
 
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+pytest.importorskip("triton")
+from smooth_ot._backends.triton import pairs as triton_pairs
 
-CALLS = {
-    "flux": partial(smooth_wasserstein, sigma=0.3),
-    "flux, reach, split": partial(smooth_wasserstein, sigma=0.3, reach=1.0, split=True),
-    "flux, laplace": partial(smooth_wasserstein, sigma=0.3, noise="laplace"),
-    "samples": partial(smooth_wasserstein, sigma=0.3, estimator="samples"),
-    "samples, uniform": partial(
-        smooth_wasserstein, sigma=0.3, estimator="samples", noise="uniform"
-    ),
-    "divergence": partial(sinkhorn_divergence, blur=0.2),
-    "plan": lambda x, y, **options: sinkhorn(x, y, 0.2, **options).apply(x, transpose=True).sum(),
-}
+from .simulated_device import DEVICE, OnDevice, SimulatedDevice
+
+HAS_CUDA = torch.cuda.is_available()
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs CUDA")
+MAX_LAUNCHES, MAX_WAITS, MAX_NUMBERS_READ = 200, 4, 200
 
 
 @pytest.fixture
-def simulated(monkeypatch):
-    enabled = torch.is_autocast_enabled
-    monkeypatch.setattr(torch, "is_autocast_enabled", lambda kind="cpu": enabled("cpu"))
+def gpu(monkeypatch):
+    if HAS_CUDA:
+        pytest.skip("the simulated device needs Triton's interpreter")
+    monkeypatch.setattr(devices, "_trusts_triton", lambda device: True)
     return SimulatedDevice()
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize("backend", ["auto", "numba", "torch"])
-@pytest.mark.parametrize(
-    ("name", "size", "dim"),
-    [*((name, 20, 2) for name in CALLS), ("flux", 20, 40), ("flux", 1500, 1)],
-)
-def test_no_tensor_is_made_on_the_wrong_device(simulated, backend, name, size, dim):
-    x, y = (1e6 * cloud if dim == 40 else cloud for cloud in clouds(size, 15, dim))
-    weights = torch.arange(size) % 7
-    expected = seeded(CALLS[name], x, y, x_weights=weights, backend=backend)
-    with simulated:
-        x, y, weights = (tensor.to(DEVICE) for tensor in (x, y, weights))
-        found = seeded(CALLS[name], x.requires_grad_(), y, x_weights=weights, backend=backend)
-    assert is_there(found)
-    assert relative_error(found, expected.detach()) < 1e-3
+def step_there(gpu, loss, *inputs):
+    """Return a step's value and its gradient in x, with `gpu` counting only that step."""
+    with gpu:
+        x, *others = (tensor.to(DEVICE) for tensor in inputs)
+        gpu.reset()
+        value, gradient = seeded(value_and_gradient, loss, x, *others)
+    assert isinstance(value, OnDevice)
+    return value.inner, gradient.inner
 
 
+def assert_same_step(gpu, loss, *inputs, reference=None):
+    value, gradient = step_there(gpu, loss, *inputs)
+    expected = seeded(value_and_gradient, reference or loss, *inputs)
+    assert relative_error(value, expected[0]) < 2e-3
+    assert relative_error(gradient, expected[1]) < 0.03
+
+
+# Each has the loss, then the clouds' sizes, dimension and batch.
+STEPS = {
+    "plain": (SmoothWassersteinLoss(0.5), 40, 30, 8, ()),
+    "wide": (SmoothWassersteinLoss(0.5), 40, 30, 70, ()),
+    "batch": (SmoothWassersteinLoss(0.5, batched=True), 20, 15, 8, (3,)),
+    "odd split and reach": (SmoothWassersteinLoss(0.5, split=True, reach=20.0), 9, 9, 33, ()),
+    "divergence": (partial(sinkhorn_divergence, blur=0.5, reach=3.0), 40, 30, 8, ()),
+    "no noise": (SmoothWassersteinLoss(0.0), 6, 5, 8, ()),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+def test_a_step_keeps_to_its_budget_and_gives_the_cpus_result(gpu, monkeypatch, name, precision):
+    if precision == "tf32" and name != "odd split and reach":
+        pytest.skip("only the dearest step is run both ways")
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    loss, *shape = STEPS[name]
+    assert_same_step(gpu, loss, *clouds(*shape))
+    assert gpu.launches <= MAX_LAUNCHES, gpu.operations + gpu.kernels
+    assert 0 < gpu.waits <= MAX_WAITS
+    assert gpu.numbers_read <= MAX_NUMBERS_READ
+    assert gpu.float64_products == 0
+    assert gpu.kernels["advance_to_the_end"] in (1, 3)  # a divergence has three terms
+
+
+@pytest.mark.parametrize("backend", ["triton", "torch", "keops"])
 @pytest.mark.cpu_only
-def test_the_simulated_device_refuses_what_cuda_refuses(simulated):
-    with simulated:
+def test_a_large_problem_is_queued_and_seldom_waited_for(gpu, monkeypatch, backend):
+    monkeypatch.setattr(triton_pairs, "ONE_PROGRAM_PAIRS", 0)
+    x, y = clouds(30, 25, 2, batch=(2,))
+    solve = partial(sinkhorn, blur=0.05, batched=True)
+    if backend == "keops":  # it needs real memory, and waits after each reduction by itself
+        keops = devices.Backend(devices.PAIRS["keops"], True)
+        with monkeypatch.context() as patch:
+            patch.setattr(devices, "select", lambda name, device, group: (device, keops))
+            assert relative_error(solve(x, y).cost, solve(x, y, backend="torch").cost) < 1e-3
+        return
+    with gpu:
+        inputs = x.to(DEVICE), y.to(DEVICE)
+        gpu.reset()
+        solution = solve(*inputs, backend=backend)
+    assert relative_error(solution.cost.inner, solve(x, y).cost) < 1e-3
+    queued_sweeps = gpu.operations["pow"]  # torch sweeps for finished problems too
+    assert gpu.waits <= max(solution.n_iters, queued_sweeps) / drive.QUEUED_SWEEPS + MAX_WAITS
+    assert solution.n_iters > 2 * drive.QUEUED_SWEEPS
+    assert gpu.float64_products == 0
+
+
+@pytest.mark.parametrize("precision", ["ieee", "tf32"])
+@pytest.mark.parametrize("cached", [True, False])
+def test_the_torch_back_end_multiplies_no_float64(gpu, monkeypatch, request, cached, precision):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+    if not cached:
+        request.getfixturevalue("streaming")
+        monkeypatch.setattr(torch_backend, "GPU_TILE_ENTRIES", 2**19)
+    loss = partial(smooth_wasserstein, sigma=0.5)
+    assert_same_step(gpu, partial(loss, backend="torch"), *clouds(12, 10, 20), reference=loss)
+    assert gpu.float64_products == 0
+
+
+def ragged(function, **options):
+    return lambda x, y, weights: function(x, y, x_weights=weights, **options)
+
+
+CALLS = {
+    "flux, laplace": ragged(smooth_wasserstein, sigma=0.3, noise="laplace"),
+    "sigma of each": lambda x, y, _: smooth_wasserstein(
+        x.expand(2, -1, -1), y.expand(2, -1, -1), torch.tensor([0.3, 0]), blur=0.3, batched=True
+    ),
+    "samples": ragged(smooth_wasserstein, sigma=0.3, estimator="samples", blur=0.3, tol=0.1),
+    "plan": lambda x, y, weights: (
+        sinkhorn(x, y, 0.2, x_weights=weights).apply(x, transpose=True).square().sum()
+    ),
+    "critic": lambda x, y, _: sinkhorn(x, y, 0.2).critic(x + 1).sum(),
+}
+
+
+@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("machine", ["with Triton", "without Triton", "without float64"])
+def test_other_calls_put_no_tensor_on_the_wrong_device(gpu, monkeypatch, machine, name):
+    monkeypatch.setattr(devices, "_trusts_triton", lambda device: machine == "with Triton")
+    if machine == "without float64":
+        gpu.has_float64 = False
+        monkeypatch.setattr(shapes, "WITHOUT_FLOAT64", (DEVICE.type,))
+    assert_same_step(gpu, CALLS[name], *clouds(9, 7, 2), torch.arange(9) % 4)
+    assert bool(gpu.kernels) == (machine == "with Triton")
+
+
+def test_a_model_with_the_loss_in_it_moves_to_a_device_without_float64(gpu, monkeypatch):
+    for module in (shapes, _loss):
+        monkeypatch.setattr(module, "WITHOUT_FLOAT64", (DEVICE.type,))
+    gpu.has_float64, x, y = False, torch.zeros(1, 2), torch.tensor([[3.0, 4.0]])
+    with gpu:
+        criterion = torch.nn.Sequential(SmoothWassersteinLoss(0.25)).to(DEVICE)[0]
+        criterion.sigma = criterion.sigma * 2
+        assert criterion(x.to(DEVICE), y.double().numpy()).item() == pytest.approx(5, rel=1e-3)
+        assert measure(x.to(DEVICE), y.to(DEVICE), criterion.sigma).value == pytest.approx(
+            5, rel=1e-3
+        )
+
+
+def test_the_simulated_device_refuses_and_counts_as_cuda_does(gpu):
+    with gpu:
         there = torch.ones(3, device=DEVICE)
         with pytest.raises(RuntimeError, match="two devices"):
             there + torch.ones(3)
-        assert (there.sum().item(), there.cpu().numpy().sum(), simulated.waits) == (3, 3, 2)
+        assert (there.sum().item(), there[1:].tolist(), bool(there[0])) == (3, [1, 1], True)
+        torch.ones(3).to(DEVICE), torch.ones(3).to(DEVICE, non_blocking=True), there[there > 0]
+    assert gpu.waits == 5
 
 
-@pytest.mark.cpu_only
-@pytest.mark.parametrize(("backend", "beside_sweeps"), [("torch", 24), ("auto", 5)])
-def test_the_host_waits_once_a_sweep_and_a_few_times_more(
-    simulated, monkeypatch, backend, beside_sweeps
+@pytest.fixture
+def first_use():
+    devices._trusts_triton.cache_clear()
+    yield lambda: devices.select("auto", torch.device("cuda" if HAS_CUDA else DEVICE))[1].triton
+    devices._trusts_triton.cache_clear()
+
+
+def test_auto_picks_triton_once_it_agrees_with_torch(first_use):
+    with SimulatedDevice() if not HAS_CUDA else torch.no_grad():
+        assert first_use()
+
+
+@pytest.mark.parametrize(("fault", "cause"), [("wrong", "differed"), ("missing", "Importing")])
+def test_auto_falls_back_with_one_warning_that_names_the_cause(
+    first_use, monkeypatch, fault, cause
 ):
-    sweeps, sweep = [], traffic._FromHost.sweep
-    monkeypatch.setattr(
-        traffic._FromHost, "sweep", lambda *inputs: sweeps.append(1) or sweep(*inputs)
-    )
-    with simulated:
-        x, y = (cloud.to(DEVICE) for cloud in clouds(256, 256))
-        smooth_wasserstein(x.requires_grad_(), y, 0.1, backend=backend)
-    assert bool(sweeps) == (backend == "torch")
-    assert len(sweeps) < simulated.waits <= len(sweeps) + beside_sweeps
+    if fault == "missing":
+        monkeypatch.setitem(sys.modules, "smooth_ot._backends.triton", None)
+    else:
+        source = triton_pairs._source
+        monkeypatch.setattr(triton_pairs, "_source", lambda x, *rest: source(1.05 * x, *rest))
+    with SimulatedDevice() if not HAS_CUDA else torch.no_grad():
+        with pytest.warns(RuntimeWarning, match=cause) as caught:
+            choices = first_use(), first_use()
+    assert (choices, len(caught)) == ((False, False), 1)
 
 
 def test_the_gpu_script_runs_to_its_end_and_reports_on_each_back_end(tmp_path):
@@ -81,6 +201,7 @@ def test_the_gpu_script_runs_to_its_end_and_reports_on_each_back_end(tmp_path):
     report = (tmp_path / "backends.log").read_text()
     for backend in ("auto", "numba", "torch", "keops", "geomloss"):
         assert f"  {backend} works" in report
+    assert "  auto picks numba" in report
     assert "  triton does not work: " in report
     assert "Share of the limit" in (tmp_path / "speed.md").read_text()
     assert (tmp_path / "speed.png").exists()
@@ -88,13 +209,13 @@ def test_the_gpu_script_runs_to_its_end_and_reports_on_each_back_end(tmp_path):
 
 @needs_cuda
 @pytest.mark.parametrize("backend", ["auto", "torch", "keops", "triton"])
-def test_a_side_stream_on_the_last_gpu_agrees_with_the_cpu(backend, monkeypatch):
-    monkeypatch.setattr(_backends, "HOST_MAX_WORK", 0)
+@pytest.mark.parametrize("size", [700, 3000])
+def test_a_side_stream_on_the_last_gpu_agrees_with_the_cpu(backend, size):
     device, current = (
         torch.device("cuda", torch.cuda.device_count() - 1),
         torch.cuda.current_device(),
     )
-    x, y = (cloud.cpu() for cloud in clouds(700, 500, 4))
+    x, y = (cloud.cpu() for cloud in clouds(size, 500, 8))
     expected = seeded(value_and_gradient, smooth_wasserstein, x, y, 0.3)
     with torch.cuda.stream(torch.cuda.Stream(device)):
         late = torch.ones(4096, 4096, device=device).matrix_power(8).isnan().sum()  # 0, in a while

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from smooth_ot import ConvergenceWarning, sinkhorn, sinkhorn_divergence
-from smooth_ot._sinkhorn import solver
+from smooth_ot._solver import drive
 
 from . import truths
 from .helpers import clouds, relative_error, value_and_gradient
@@ -103,7 +103,7 @@ def test_one_point_in_a_thousand_crosses_to_the_far_cluster():
 
 
 def test_the_iteration_limit_warns_and_is_reported(monkeypatch):
-    monkeypatch.setattr(solver, "MAX_ITERATIONS", 3)
+    monkeypatch.setattr(drive, "MAX_ITERATIONS", 3)
     x, y = clouds()
     with pytest.warns(ConvergenceWarning, match="Raise blur or tol"):
         sinkhorn_divergence(x, y, 1e-3)

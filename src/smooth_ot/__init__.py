@@ -1,14 +1,14 @@
 """The Gaussian-smoothed 1-Wasserstein distance as a differentiable PyTorch loss."""
 
 from . import stats
-from ._dual import dual_loss
+from ._api.dual import dual_loss
+from ._api.functional import sinkhorn_divergence, smooth_wasserstein
+from ._api.measure import measure, measure_curve
+from ._api.solution import Solution, sinkhorn
+from ._api.suggest import suggest_sigma
 from ._errors import BackendError, ConvergenceWarning
-from ._estimators import Measurement
-from ._functional import sinkhorn_divergence, smooth_wasserstein
+from ._estimators.bracket import Measurement
 from ._loss import SmoothWassersteinLoss
-from ._measure import measure, measure_curve
-from ._solution import Solution, sinkhorn
-from ._suggest import suggest_sigma
 
 __all__ = [
     "BackendError",

@@ -6,7 +6,8 @@ from importlib.metadata import version
 import torch
 
 from . import sinkhorn_divergence
-from ._backends import BACKENDS
+from ._evaluation.devices import select
+from ._evaluation.options import BACKENDS
 
 
 def verdict(backend: str, device: torch.device) -> str:
@@ -18,6 +19,13 @@ def verdict(backend: str, device: torch.device) -> str:
     return "works" if math.isclose(value, 5, rel_tol=1e-3) else f"is wrong: {value} in place of 5"
 
 
+def automatic_choice(device: torch.device) -> str:
+    if device.type == "cpu":
+        return "numba"
+    triton = select("auto", device)[1].triton  # a warning gives the cause if not
+    return "triton" if triton else "torch, or KeOps for large problems"
+
+
 def main() -> None:
     print(f"smooth_ot {version('smooth_ot')}, torch {torch.__version__}. The first run compiles.")
     devices = {torch.device("cpu"): f"{torch.get_num_threads()} threads"}
@@ -25,7 +33,8 @@ def main() -> None:
         devices[torch.device("cuda", index)] = torch.cuda.get_device_name(index)
     for device, name in devices.items():
         print(f"{device} ({name})", flush=True)
-        for backend in (*BACKENDS, "geomloss"):
+        print(f"  auto picks {automatic_choice(device)}", flush=True)
+        for backend in BACKENDS:
             print(f"  {backend} {verdict(backend, device)}", flush=True)
     if len(devices) == 1:
         print("torch sees no CUDA device.")

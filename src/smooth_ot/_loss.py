@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from ._functional import REDUCTIONS, smooth_wasserstein
-from ._inputs import ArrayLike, check_sigma
-from ._options import Options, check_choice
+from ._api.functional import REDUCTIONS, smooth_wasserstein
+from ._evaluation.options import Options, check_choice
+from ._inputs import WITHOUT_FLOAT64, ArrayLike, check_sigma
 
 
 class SmoothWassersteinLoss(nn.Module):
@@ -50,7 +51,8 @@ class SmoothWassersteinLoss(nn.Module):
         check_choice("reduction", reduction, REDUCTIONS)
         self.register_buffer("sigma", torch.zeros((), dtype=torch.float64))
         self.sigma = sigma  # type: ignore[assignment]
-        check_sigma(self.sigma.double().numpy(force=True))
+        if not self.sigma.is_meta:
+            check_sigma(*self.sigma.flatten().tolist())
         self.estimator, self.draws, self.blur, self.tol = estimator, draws, blur, tol
         self.reach, self.split, self.batched, self.reduction = reach, split, batched, reduction
         self.noise, self.backend = noise, backend
@@ -59,7 +61,18 @@ class SmoothWassersteinLoss(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sigma" and not isinstance(value, Tensor):
             value = self.sigma.new_tensor(value)
+        elif name == "sigma" and not value.is_floating_point():  # or it would round the next one
+            value = value.to(self.sigma.dtype)
         super().__setattr__(name, value)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A fixed sigma follows the module to a device, but is not rounded to its dtype."""
+        fixed = self._buffers.get("sigma")
+        if fixed is None or fixed.is_meta:
+            return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
+        device = fn(fixed.new_empty(0, dtype=torch.float32)).device
+        self.sigma = (fixed.float() if device.type in WITHOUT_FLOAT64 else fixed).to(device)
+        return self
 
     def forward(
         self,

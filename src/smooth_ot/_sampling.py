@@ -1,29 +1,71 @@
-"""Picking points by weight."""
+"""Random numbers and picks by weight, inside programs. Each device gives the same ones."""
 
-import numpy as np
-
-from ._arrays import Array
-from ._compiled import parallel
+from ._compiled import helper
+from ._compiled.primitives import (
+    BLOCK,
+    Block,
+    Pointer,
+    Values,
+    block,
+    gather,
+    indices,
+    integer,
+    load,
+    real,
+    running_total,
+    store,
+    total,
+    where,
+)
 
 # Far from simple fractions, so that rounding errors do not decide how equal shares are split.
 OFFSET = 0.381966
+# SplitMix64's multipliers (Steele, Lea and Flood, 2014), as signed numbers.
+_GOLDEN, _FIRST_MIX, _SECOND_MIX = (
+    number - 2**64 for number in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)
+)
 
 
-def quantiles(weights: Array, count: int, offsets: Array) -> Array:
-    """Pick a point from each of `count` equal parts of the weight, at each problem's offset."""
-    picked = np.empty((len(weights), count), np.int64)
-    _quantiles(len(weights), 4 * weights.size, weights, offsets, picked)
-    return picked
+@helper
+def random_uniform(seed: int, stream: int, index: Values) -> Values:
+    """Hash the three to a number in [0, 1). With no state, any thread can draw any number."""
+    bits = (seed ^ (integer(stream) << 40) ^ integer(index)) * _GOLDEN
+    # The masks make the shifts unsigned.
+    bits = (bits ^ ((bits >> 30) & 0x3FFFFFFFF)) * _FIRST_MIX
+    bits = (bits ^ ((bits >> 27) & 0x1FFFFFFFFF)) * _SECOND_MIX
+    return real((bits >> 11) & 0x1FFFFFFFFFFFFF) / 2.0**53
 
 
-@parallel
-def _quantiles(problem: int, weights: Array, offsets: Array, picked: Array) -> None:
-    whole, point, passed = 0.0, 0, weights[problem, 0]
-    for index in range(weights.shape[1]):
-        whole += weights[problem, index]
-    for index in range(picked.shape[1]):
-        level = (index + offsets[problem]) * whole / picked.shape[1]
-        while passed <= level and point + 1 < weights.shape[1]:
-            point += 1
-            passed += weights[problem, point]
-        picked[problem, index] = point
+@helper
+def row_total(values: Pointer, problem: int, size: int) -> float:
+    result = real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        result += total(load(values, j), j)
+    return result  # type: ignore[no-any-return]
+
+
+@helper
+def accumulate(values: Pointer, out: Pointer, problem: int, size: int) -> float:
+    """Store a row's running totals, and return the last."""
+    passed = real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        terms = load(values, j)
+        store(out, j, passed + running_total(terms, j))
+        passed += total(terms, j)
+    return passed  # type: ignore[no-any-return]
+
+
+@helper
+def search(ends: Pointer, problem: int, size: int, levels: Values, start: int, j: Block) -> Values:
+    """Return the first point whose running total in `ends` is above each level, or else the last.
+
+    Its index runs through the batch. The bisection has no branch to mispredict.
+    """
+    found, span = problem * size + 0 * indices(start), size
+    while span > 1:
+        half = span // 2
+        found += where(gather(ends, found + (half - 1), j) <= levels, half, 0)
+        span -= half
+    return found

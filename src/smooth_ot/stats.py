@@ -13,10 +13,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ._arrays import Array
+from ._api.measure import measure
+from ._api.resampling import Array, Resampler, Seed
 from ._inputs import ArrayLike
-from ._measure import measure
-from ._resampling import Resampler, Seed
 
 __all__ = [
     "ConfidenceInterval",

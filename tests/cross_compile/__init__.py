@@ -1,22 +1,19 @@
 """Programs that compile our GPU code without a GPU. test_cross_compiling.py runs them."""
 
-import numpy as np
 import torch
 
-from smooth_ot._backends import Band, Ramp
+from smooth_ot._backends.protocol import ANY_REQUEST, Band, new_exchange
 
 
-def call_each_reduction(pairs_of, problems, dim, dtype):
+def call_each_reduction(pairs_of, problems, dim, dtype, cost, law):
     """The results may be garbage, so none feeds the next."""
     x, y = torch.zeros(problems, 96, dim, dtype=dtype), torch.ones(problems, 80, dim, dtype=dtype)
-    pairs, v, one = pairs_of(x, y), np.ones((problems, 80)), np.ones((problems, 1))
-    kernel, _ = pairs.kernel(v, one, dtype)
-    kernel.sweep(v, np.ones((problems, 96)), -one)
+    v, one = torch.ones(problems, 80).double(), torch.ones(problems, 1).double()
+    kernel = pairs_of(x, y, cost).kernel(new_exchange(v, 96, 80), dtype)
+    kernel.serve(ANY_REQUEST)
     kernel.lengths(v, Band(one, one))
     kernel.apply(v, y)
     kernel.directions(v)
-    rows = torch.zeros(problems, 5, 1, dtype=torch.int64)
-    kernel._kernel.draw(y[..., :1], (y[:, :1, :1],) * 2, rows, rows.double())
-    for law in (None, Ramp(1.0, 1.0)):
-        pairs.noise_log_sum(y[..., :1], law)
-        pairs.noise_mean(y[..., :1], y, law)
+    kernel.draw(v, Band(one, one), 0 * one.long(), 0 * one)
+    pairs_of(x, y, law).log_sum(v.to(dtype))
+    pairs_of(x, y, law).mean(v.to(dtype), y)

@@ -7,14 +7,14 @@ solver and the estimators run alike on all ranks, and know nothing of them.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._arrays import Array, divide, pick, to_device, to_host
-from .protocol import Backend, Band, Kernel, Law, Segments
+from .._tensors import divide
+from .protocol import ANCHOR, MEASURE, SWEEP, Band, Cost, Exchange, Kernel, Pairs, Segments
 
 
 def all_gather(own: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
@@ -28,131 +28,135 @@ class _Share:
     """This rank's run of the rows. All runs have one length: the last row fills them up."""
 
     def __init__(self, x: Tensor, group: dist.ProcessGroup):
-        self.group, self._x, self._rows = group, x, x.shape[1]
+        self.group, self._rows = group, x.shape[1]
         self.length = math.ceil(self._rows / group.size())
         self.start = group.rank() * self.length
-        index = np.arange(self.start, self.start + self.length)
-        self._index, self._real = index.clip(max=self._rows - 1), index < self._rows
+        index = torch.arange(self.start, self.start + self.length, device=x.device)
+        self._index, self._real = index.clamp(max=self._rows - 1), index < self._rows
 
     def of_points(self, points: Tensor) -> Tensor:
-        return points[:, to_device(self._index, points, torch.int64)[:, 0]]
+        return points.index_select(1, self._index)
 
-    def of_numbers(self, numbers: Array) -> Array:
-        own: Array = numbers.take(self._index, 1) * self._real
-        return own
+    def of_weights(self, weights: Tensor) -> Tensor:
+        return self.of_points(weights).mul_(self._real)
 
-    def join(self, own_rows: Tensor) -> Tensor:
-        return torch.cat(all_gather(own_rows, self.group), 1)[:, : self._rows]
+    def join(self, own_rows: Tensor, dim: int = 1) -> Tensor:
+        return torch.cat(all_gather(own_rows, self.group), dim).narrow(dim, 0, self._rows).clone()
 
     def add(self, own: Tensor) -> Tensor:
-        own = own.contiguous()
-        dist.all_reduce(own, group=self.group)
-        return own
+        whole = own.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(whole, group=self.group)
+        return whole
 
-    def send(self, numbers: Array) -> Tensor:
-        """NCCL takes no CPU tensors."""
-        return to_device(numbers, self._x, torch.float64)
-
-    def join_numbers(self, own_rows: Array) -> Array:
-        return to_host(self.join(self.send(own_rows)))
-
-    def add_numbers(self, own: Array) -> Array:
-        return to_host(self.add(self.send(own)))
-
-    def add_draws(self, columns: Array, distances: Array, own: Array) -> tuple[Array, Array]:
-        columns = self.add_numbers(columns * own).astype(np.int64)
-        return columns, self.add_numbers(distances * own)
+    def add_draws(self, columns: Tensor, costs: Tensor, own: Tensor) -> tuple[Tensor, Tensor]:
+        return self.add(columns * own), self.add(costs * own)
 
 
-class _Rows:
-    """Each rank reduces its own rows."""
+class _Rows(Kernel):
+    """Each rank reduces its own rows, into an exchange of its own."""
 
-    compiled = None
+    def __init__(self, pairs: Pairs, share: _Share, exchange: Exchange, dtype: torch.dtype):
+        def own_rows(whole: Tensor) -> Tensor:
+            return whole.new_zeros(*whole.shape[:-1], share.length)
 
-    def __init__(self, own: Kernel, share: _Share):
-        self._own, self._share = own, share
+        self._share, self._whole = share, exchange
+        self._part = exchange._replace(
+            row=own_rows(exchange.row),
+            row_mass=own_rows(exchange.row_mass),
+            row_sums=own_rows(exchange.row_sums),
+            lengths=own_rows(exchange.lengths),
+            column_sums=torch.zeros_like(exchange.column_sums),
+        )
+        self.own = pairs.kernel(self._part, dtype)
+        self.approximates, self.synchronous = self.own.approximates, self.own.synchronous
 
     @property
     def T(self) -> Kernel:
-        return _Columns(self._own.T, self._share)
+        return _Columns(self, self._share)
 
-    def sums(self, v: Array) -> Array:
-        return self._share.join_numbers(self._own.sums(v))
+    def serve(self, requests: int) -> None:
+        share, whole, part = self._share, self._whole, self._part
+        part.row_mass.copy_(share.of_weights(whole.row_mass))
+        self.own.serve(requests)
+        if requests & ANCHOR:
+            whole.row.copy_(share.join(part.row))
+        if requests & SWEEP:
+            whole.row_sums.copy_(share.join(part.row_sums))
+            whole.column_sums.copy_(share.add(part.column_sums))
+        if requests & MEASURE:
+            whole.lengths.copy_(share.join(part.lengths, 2))
 
-    def sweep(self, v: Array, mass: Array, power: Array) -> tuple[Array, Array]:
-        rows, columns = self._own.sweep(v, self._share.of_numbers(mass), power)
-        return self._share.join_numbers(rows), self._share.add_numbers(columns)
+    def lengths(self, v: Tensor, bands: Band) -> Tensor:
+        return self._share.join(self.own.lengths(v, bands), 2)
 
-    def lengths(self, v: Array, bands: Band) -> Array:
-        return np.stack([self._share.join_numbers(own) for own in self._own.lengths(v, bands)])
-
-    def draw(self, v: Array, band: Band, rows: Array, levels: Array) -> tuple[Array, Array]:
+    def draw(self, v: Tensor, band: Band, rows: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
         rows = rows - self._share.start
-        own_rows = rows.clip(0, self._share.length - 1)
-        return self._share.add_draws(*self._own.draw(v, band, own_rows, levels), rows == own_rows)
+        own_rows = rows.clamp(0, self._share.length - 1)
+        return self._share.add_draws(*self.own.draw(v, band, own_rows, levels), rows == own_rows)
 
-    def apply(self, v: Array, features: Tensor) -> Tensor:
-        return self._share.join(self._own.apply(v, features))
+    def apply(self, v: Tensor, features: Tensor) -> Tensor:
+        return self._share.join(self.own.apply(v, features))
 
-    def directions(self, v: Array) -> Tensor:
-        return self._share.join(self._own.directions(v))
+    def directions(self, v: Tensor) -> Tensor:
+        return self._share.join(self.own.directions(v))
 
 
-class _Columns:
+class _Columns(Kernel):
     """Each rank has a part of every sum."""
 
-    compiled = None
-
-    def __init__(self, own: Kernel, share: _Share):
-        self._own, self._share = own, share
+    def __init__(self, rows: _Rows, share: _Share):
+        self._rows, self._own, self._share = rows, rows.own.T, share
 
     @property
     def T(self) -> Kernel:
-        return _Rows(self._own.T, self._share)
+        return self._rows
 
-    def sums(self, v: Array) -> Array:
-        return self._share.add_numbers(self._own.sums(self._share.of_numbers(v)))
+    def serve(self, requests: int) -> None:
+        self._rows.serve(requests)
 
-    def sweep(self, v: Array, mass: Array, power: Array) -> tuple[Array, Array]:
-        rows = self.sums(v)
-        return rows, self.T.sums(mass * rows**power)
+    def lengths(self, v: Tensor, bands: Band) -> Tensor:
+        return self._share.add(self._own.lengths(self._share.of_weights(v), bands))
 
-    def lengths(self, v: Array, bands: Band) -> Array:
-        return self._share.add_numbers(self._own.lengths(self._share.of_numbers(v), bands))
-
-    def draw(self, v: Array, band: Band, rows: Array, levels: Array) -> tuple[Array, Array]:
+    def draw(self, v: Tensor, band: Band, rows: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
         # A level first picks a rank by its part of the sum, and what is left of it picks there.
-        share, rank, own_v = self._share, self._share.group.rank(), self._share.of_numbers(v)
-        sums = all_gather(share.send(self._own.lengths(own_v, band)[0]), share.group)
-        parts = np.stack([pick(to_host(part), rows) for part in sums])
+        share, rank, own_v = self._share, self._share.group.rank(), self._share.of_weights(v)
+        own_sums = self._own.lengths(own_v, band)[:, 0].gather(1, rows)
+        parts = torch.stack(all_gather(own_sums, share.group))
         ends = parts.cumsum(0)
         targets = levels * ends[-1]
-        own_levels = divide(targets - ends[rank] + parts[rank], parts[rank]).clip(0, 1 - 1e-9)
-        columns, distances = self._own.draw(own_v, band, rows, own_levels)
-        return share.add_draws(columns + share.start, distances, (ends <= targets).sum(0) == rank)
+        own_levels = divide(targets - ends[rank] + parts[rank], parts[rank]).clamp_(0, 1 - 1e-9)
+        columns, costs = self._own.draw(own_v, band, rows, own_levels)
+        return share.add_draws(columns + share.start, costs, (ends <= targets).sum(0) == rank)
 
-    def apply(self, v: Array, features: Tensor) -> Tensor:
+    def apply(self, v: Tensor, features: Tensor) -> Tensor:
         share = self._share
-        return share.add(self._own.apply(share.of_numbers(v), share.of_points(features)))
+        return share.add(self._own.apply(share.of_weights(v), share.of_points(features)))
 
-    def directions(self, v: Array) -> Tensor:
-        return self._share.add(self._own.directions(self._share.of_numbers(v)))
+    def directions(self, v: Tensor) -> Tensor:
+        return self._share.add(self._own.directions(self._share.of_weights(v)))
 
 
-class ShardedPairs:
-    def __init__(self, backend: Backend, group: dist.ProcessGroup, x: Tensor, y: Tensor):
+class ShardedPairs(Pairs):
+    def __init__(
+        self,
+        pairs: Callable[[Tensor, Tensor, Cost], Pairs],
+        group: dist.ProcessGroup,
+        x: Tensor,
+        y: Tensor,
+        cost: Cost,
+    ):
+        super().__init__(x, y, cost)
         self._share = _Share(x, group)
-        self._own = backend(self._share.of_points(x), y)
+        self._own = pairs(self._share.of_points(x), y, cost)
 
-    def kernel(self, h: Array, eps: Array, dtype: torch.dtype) -> tuple[Kernel, Array]:
-        kernel, shift = self._own.kernel(h, eps, dtype)
-        return _Rows(kernel, self._share), self._share.join_numbers(shift)
+    def kernel(self, exchange: Exchange, dtype: torch.dtype) -> Kernel:
+        return _Rows(self._own, self._share, exchange, dtype)
 
-    def noise_log_sum(self, h: Tensor, law: Law) -> Tensor:
-        return self._share.join(self._own.noise_log_sum(h, law))
+    def log_sum(self, h: Tensor) -> Tensor:
+        return self._share.join(self._own.log_sum(h))
 
-    def noise_mean(self, h: Tensor, values: Tensor, law: Law) -> Tensor:
-        return self._share.join(self._own.noise_mean(h, values, law))
+    def mean(self, h: Tensor, values: Tensor) -> Tensor:
+        return self._share.join(self._own.mean(h, values))
 
-    def segment_mean(self, h: Array, segments: Segments) -> Tensor:
+    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
         return self._share.join(self._own.segment_mean(h, segments))

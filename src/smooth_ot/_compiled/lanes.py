@@ -4,21 +4,21 @@ numba's own vectoriser holds no sums in registers across a loop, and has no vect
 The operators + - * / work lane by lane, with a number on either side too.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+import numpy.typing as npt
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import lower_builtin, models, register_model, type_callable
 
-from .._arrays import LOG2_E, Array
 from .launch import helper
 
 WIDTH = 32
+Array = npt.NDArray[Any]
 Lanes = Any  # exists only in compiled code
 DROPPED_BITS = 14
 _FLOATS, _WORDS, _SHORTS = (
@@ -237,25 +237,15 @@ def _opaque(builder: Any, value: Any) -> Any:
 
 
 @helper
-def read(like: Array, values: Array, first: int) -> Lanes:
-    """Return values[first:], with the last one repeated where they run out."""
+def read(like: Array, values: Array, first: int, factor: float) -> Lanes:
+    """Return factor * values[first:], with the last one repeated where they run out."""
     lanes = full(like, 0)
     for index in range(WIDTH):
-        lanes = with_lane(lanes, index, values[min(first + index, len(values) - 1)])
+        lanes = with_lane(lanes, index, factor * values[min(first + index, len(values) - 1)])
     return lanes
 
 
 @helper
-def write(values: Array, first: int, lanes: Lanes) -> None:
+def write(values: Array, first: int, lanes: Lanes, factor: float) -> None:
     for index in range(min(WIDTH, len(values) - first)):
-        values[first + index] = lane(lanes, index)
-
-
-@helper
-def exponentials(values: Array, factor: float, out: Array) -> None:
-    """Set `out` to exp(factor values), in float64."""
-    whole = len(values) // WIDTH
-    for row in range(whole):
-        store(out, row, exp2(minimum(maximum(load(values, row) * (factor * LOG2_E), -1000), 1000)))
-    for j in range(whole * WIDTH, len(values)):
-        out[j] = math.exp(factor * values[j])
+        values[first + index] = factor * lane(lanes, index)

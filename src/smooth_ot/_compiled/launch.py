@@ -6,6 +6,7 @@ would compete with torch's threads, which spin for a while after each operation.
 
 import ctypes
 import dis
+import sys
 import threading
 import zlib
 from collections.abc import Callable, Hashable, Iterator
@@ -158,8 +159,10 @@ def digest(body: Any) -> str:
 @cache
 def _link_torch() -> None:
     """torch_parallel_for is at::parallel_for in torch's stable C interface."""
-    (library,) = Path(torch.__file__).parent.glob("lib/*torch_cpu.[sd]*")
-    address = ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p)
+    # By name, the loader finds the copy that torch has loaded, wherever it is installed.
+    names = {"win32": "torch_cpu.dll", "darwin": "libtorch_cpu.dylib"}
+    library = ctypes.CDLL(names.get(sys.platform, "libtorch_cpu.so"))
+    address = ctypes.cast(library.torch_parallel_for, ctypes.c_void_p)
     binding.add_symbol("torch_parallel_for", address.value)
 
 

@@ -2,78 +2,81 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from .._arrays import Array, to_device
-from .._sinkhorn import AdaptiveBlur, FixedBlur, Schedule
+from .._backends.protocol import Backend
+from .._solver import Schedule, Transport
+
+DEFAULT_TOL = 0.01
+
+
+class Clouds(NamedTuple):
+    x: Tensor  # (B, N, D), float32 or float64
+    y: Tensor  # (B, M, D), the same dtype
+    a: Tensor  # (B, N), float64
+    b: Tensor  # (B, M), float64
 
 
 class Wanted(NamedTuple):
     """Which gradients to compute."""
 
-    x: bool
-    y: bool
-    a: bool
-    b: bool
-    sigma: bool
+    x: bool = False
+    y: bool = False
+    a: bool = False
+    b: bool = False
+    sigma: bool = False
 
 
 class Estimate(NamedTuple):
     """A value per problem, and its gradients: those that were wanted, at least."""
 
-    value: Array
+    value: Tensor
     x: Tensor | None = None
     y: Tensor | None = None
-    a: Array | None = None
-    b: Array | None = None
-    sigma: Array | None = None
+    a: Tensor | None = None
+    b: Tensor | None = None
+    sigma: Tensor | None = None
 
 
-def join(estimates: Iterable[Estimate]) -> Estimate:
-    """Make one batch of several."""
-
-    def stack(*parts: Any) -> Any:
-        if any(part is None for part in parts):
-            return None
-        return torch.cat(parts) if isinstance(parts[0], Tensor) else np.concatenate(parts)
-
-    return Estimate(*map(stack, *estimates))
-
-
-def choose(problems: Array, first: Estimate, second: Estimate) -> Estimate:
+def choose(problems: Tensor, first: Estimate, second: Estimate) -> Estimate:
     """Take the results of `first` for some problems, and those of `second` for the others."""
 
-    def mix(one: Any, other: Any) -> Any:
+    def mix(one: Tensor | None, other: Tensor | None) -> Tensor | None:
         if one is None or other is None:
             return None
-        if isinstance(one, Tensor):
-            return one.where(to_device(problems, one, torch.bool), other)
-        return np.where(problems, one, other)
+        return one.where(problems[..., None] if one.ndim == 3 else problems, other)
 
-    return Estimate(*map(mix, first, second))
+    return Estimate(first.value.where(problems, second.value), *map(mix, first[1:], second[1:]))
 
 
 @dataclass(frozen=True)
 class Request:
-    sigma: Array  # (B, 1)
-    blur: Array | None  # (B, 1)
-    tol: float
-    draws: int
-    through_geomloss: bool
-    wanted: Wanted
+    """Lengths are (B, 1)."""
 
-    def __getitem__(self, index: int) -> Request:
-        """The request for one problem of the batch."""
-        blur = None if self.blur is None else self.blur[index, None]
-        return replace(self, sigma=self.sigma[index, None], blur=blur)
+    sigma: Tensor
+    backend: Backend
+    wanted: Wanted
+    seeds: Tensor  # (B, 1)
+    noise: str = "gaussian"
+    draws: int = 1
+    tol: float = DEFAULT_TOL
+    blur: Tensor | None = None
+    reach: Tensor | None = None
+
+    def __getitem__(self, problems: Tensor) -> Request:
+        """Return the request for some problems of the batch."""
+        fields = {name: it[problems] for name, it in vars(self).items() if isinstance(it, Tensor)}
+        return replace(self, **fields)  # type: ignore[arg-type]
+
+    @property
+    def triton(self) -> bool:
+        return self.backend.triton
+
+    def transport(self, clouds: Clouds) -> Transport:
+        return Transport(*clouds, self.reach, self.backend, clouds.x.dtype)
 
     def schedule(self, eps_per_cost: float) -> Schedule:
-        if self.blur is None:
-            return AdaptiveBlur(self.sigma, eps_per_cost)
-        return FixedBlur(self.blur)
+        return Schedule(self.blur, self.sigma, eps_per_cost)

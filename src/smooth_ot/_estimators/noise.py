@@ -1,23 +1,28 @@
-"""The estimators' random numbers, all from one seed, and the same on every device."""
+"""The estimators' random numbers, from one seed for each problem, and the same on every device."""
 
 import math
+from itertools import count
 
 import torch
 from torch import Tensor
 
-from .._arrays import Array
-from .._backends import Law, Ramp
+from .._backends.protocol import RAMP, SQUARE, Cost
+from .._compiled import program
+from .._compiled.primitives import BLOCK, Pointer, block, floor, indices, read, store, where
+from .._sampling import random_uniform
+from .common import Request
 
 # Drawing every coordinate would take as long as the rest of the loss. So longer vectors are
 # windows on one sequence, this far apart. Each has exactly the right law, and a random sign for
 # each coordinate makes them nearly independent along any few directions.
 STRIDE = 16
 
-LAWS: dict[str, Law] = {
-    "gaussian": None,
-    "laplace": Ramp(math.sqrt(2), 0.0),
+# Each law's density is exp(-cost), over its value at 0.
+LAWS = {
+    "gaussian": Cost(SQUARE),
+    "laplace": Cost(RAMP, math.sqrt(2), 0.0),
     # The wall is steep and not sheer, so that a probe with nothing in range has a nearest particle.
-    "uniform": Ramp(1000.0, math.sqrt(3)),
+    "uniform": Cost(RAMP, 1000.0, math.sqrt(3)),
 }
 
 
@@ -31,27 +36,40 @@ def from_gaussian(normals: Tensor, name: str) -> Tensor:
 
 
 class Noise:
-    def __init__(self, seed: int, name: str):
-        self._name, self.law = name, LAWS[name]
-        self._generator = torch.Generator("cpu").manual_seed(seed)
+    def __init__(self, request: Request):
+        self._name, self._triton, self._streams = request.noise, request.triton, count()
+        self.seeds, self.law = request.seeds, LAWS[request.noise]
+        self.gaussian = request.noise == "gaussian"
 
-    def antithetic(self, like: Tensor, count: int) -> Tensor:
-        """Return `count` noise vectors for each cloud. The second half mirrors the first."""
+    def new_stream(self) -> int:
+        """Return a number with which `random_uniform` gives fresh draws."""
+        return next(self._streams)
+
+    def antithetic(self, like: Tensor, number: int) -> Tensor:
+        """Return so many noise vectors for each cloud. The second half mirrors the first."""
         problems, _, dim = like.shape
-        half, stride = (count + 1) // 2, min(dim, STRIDE)
+        stride = min(dim, STRIDE)
+        size = ((number + 1) // 2 - 1) * stride + dim
         # Always float32: it is faster, and a change of working precision keeps the same draws.
-        shape = problems, 1, (half - 1) * stride + dim + (dim > stride) * dim
-        drawn = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        drawn = from_gaussian(drawn, self._name).to(like.device, like.dtype, non_blocking=True)
-        if dim == stride:
-            vectors = torch.cat([drawn, -drawn], 1).view(problems, -1, dim)
-        else:
-            signs = torch.ones_like(drawn[..., :dim]).copysign_(drawn[..., :dim])
-            windows = drawn[..., dim:].unfold(2, dim, stride)
-            vectors = (windows * torch.stack([signs, -signs], 1)).flatten(1, 2)
-        return vectors[:, :count] if count % 2 else vectors
+        drawn = like.new_empty((problems, 1, size), dtype=torch.float32)
+        signs = like.new_empty(problems, 2, 1, dim)
+        _draw(self._triton, problems, size, self.seeds, self.new_stream(), size, drawn, dim, signs)
+        drawn = from_gaussian(drawn.erfinv_().mul_(math.sqrt(2)), self._name)
+        vectors = like.new_empty(problems, 2, (number + 1) // 2, dim)
+        torch.mul(drawn.unfold(2, dim, stride), signs, out=vectors)
+        return vectors.flatten(1, 2)[:, :number]
 
-    def uniform(self, *shape: int) -> Array:
-        return torch.rand(
-            shape, generator=self._generator, dtype=torch.float64, device="cpu"
-        ).numpy()
+
+@program
+def _draw(
+    problem: int, seeds: Pointer, stream: int, size: int, out: Pointer, dim: int, signs: Pointer
+) -> None:
+    """Draw from the odd multiples of 2^-24 in (-1, 1), and draw signs and their opposites."""
+    seed = read(seeds, problem)
+    for start in range(0, size, BLOCK):
+        whole = floor(2.0**24 * random_uniform(seed, stream, dim + indices(start)))
+        store(out, block(problem, size, start), (2 * whole + 1) / 2.0**24 - 1)
+    for start in range(0, dim, BLOCK):
+        sign = where(random_uniform(seed, stream, indices(start)) < 0.5, 1.0, -1.0)
+        store(signs, block(2 * problem, dim, start), sign)
+        store(signs, block(2 * problem + 1, dim, start), -sign)

@@ -5,13 +5,23 @@
 
 from .randomness import random_integers
 from .ranks import from_first_rank, gather_clouds
-from .shapes import ArrayLike, Clouds, Inputs, as_clouds, as_points, as_sigma, as_tensor
+from .shapes import (
+    WITHOUT_FLOAT64,
+    ArrayLike,
+    Inputs,
+    as_clouds,
+    as_points,
+    as_sigma,
+    as_tensor,
+    input_device,
+    to_output,
+)
 from .values import Cleaned, check_sigma, clean, onto_heaviest
 
 __all__ = [
+    "WITHOUT_FLOAT64",
     "ArrayLike",
     "Cleaned",
-    "Clouds",
     "Inputs",
     "as_clouds",
     "as_points",
@@ -21,6 +31,8 @@ __all__ = [
     "clean",
     "from_first_rank",
     "gather_clouds",
+    "input_device",
     "onto_heaviest",
     "random_integers",
+    "to_output",
 ]

@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends import all_gather
-from .shapes import Clouds, Inputs, as_shards, as_sigma, finish
+from .._backends.sharded import all_gather
+from .._estimators.common import Clouds
+from .shapes import Inputs, as_shards, as_sigma, finish
 
 
 def gather_clouds(inputs: Inputs, sigma: float | Tensor, group: dist.ProcessGroup) -> Clouds:
@@ -46,7 +47,9 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, shard: Tensor, sizes: list[float], group: dist.ProcessGroup) -> Tensor:
         ctx.start, ctx.size, ctx.ranks = int(sum(sizes[: group.rank()])), shard.shape[1], len(sizes)
-        padded = torch.nn.functional.pad(shard, (0, 0, 0, int(max(sizes)) - ctx.size))
+        padded = torch.nn.functional.pad(
+            shard, (0, 0) * (shard.ndim - 2) + (0, int(max(sizes)) - ctx.size)
+        )
         parts = zip(all_gather(padded, group), sizes, strict=True)
         return torch.cat([part[:, : int(size)] for part, size in parts], 1)
 

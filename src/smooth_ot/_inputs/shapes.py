@@ -8,7 +8,12 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from .._estimators.common import Clouds
+from .._tensors import send
+
 ArrayLike = Tensor | npt.ArrayLike
+# Tensors on these kinds of device go to the host first, as the solver needs float64.
+WITHOUT_FLOAT64 = ("mps",)
 
 
 class Inputs(NamedTuple):
@@ -19,14 +24,20 @@ class Inputs(NamedTuple):
     batched: bool | None
 
 
-class Clouds(NamedTuple):
-    x: Tensor  # (B, N, D), float32 or float64
-    y: Tensor  # (B, M, D), the same dtype
-    a: Tensor  # (B, N, 1), float64
-    b: Tensor  # (B, M, 1), float64
+def input_device(*values: ArrayLike) -> torch.device | None:
+    """Return the device of the first tensor, which is where the results go."""
+    for value in values:
+        if isinstance(value, Tensor):
+            return value.device
+    return None
 
-    def to(self, device: torch.device) -> "Clouds":
-        return self if device == self.x.device else Clouds(*(part.to(device) for part in self))
+
+def to_output(result: Tensor, device: torch.device | None) -> Tensor:
+    """Send a result back to inputs that were moved to the host."""
+    if device is None or result.device == device:
+        return result
+    narrow = device.type in WITHOUT_FLOAT64 and result.is_floating_point()
+    return (result.float() if narrow else result).to(device)
 
 
 def as_clouds(inputs: Inputs) -> Clouds:
@@ -36,7 +47,7 @@ def as_clouds(inputs: Inputs) -> Clouds:
 def as_shards(inputs: Inputs) -> Clouds:
     """Return what may be only a part of the clouds: maybe empty, and with default weights of 1."""
     x, y, x_weights, y_weights, batched = inputs
-    device = x.device if isinstance(x, Tensor) else y.device if isinstance(y, Tensor) else None
+    device = input_device(x, y)
     x, y = as_points("x", x, batched, device), as_points("y", y, batched, device)
     if x.shape[2] != y.shape[2]:
         raise ValueError(
@@ -45,7 +56,8 @@ def as_shards(inputs: Inputs) -> Clouds:
     if len(x) != len(y):
         raise ValueError(f"x holds {len(x)} clouds and y holds {len(y)}. Give both the same.")
     dtype = torch.promote_types(x.dtype, y.dtype)
-    a, b = _as_weights("x_weights", x_weights, x), _as_weights("y_weights", y_weights, y)
+    a = _as_weights("x_weights", x_weights, x, device)
+    b = _as_weights("y_weights", y_weights, y, device)
     return Clouds(x.to(dtype), y.to(dtype), a, b)
 
 
@@ -61,16 +73,21 @@ def finish(inputs: Inputs, whole: Clouds) -> Clouds:
 
 
 def as_tensor(name: str, values: ArrayLike, device: torch.device | None) -> Tensor:
-    """Return real numbers as float32 or float64. Anything but a tensor moves to `device`."""
+    """Return real numbers as float32 or float64, where the work for `device` is done.
+
+    A tensor must be on that device already.
+    """
     if not isinstance(values, Tensor):
         # A copy, as torch cannot share reversed or read-only arrays.
-        values = torch.as_tensor(np.array(values, order="C"), device=device)
+        values = torch.from_numpy(np.array(values, order="C"))
     elif device is not None and values.device != device:
         raise ValueError(
             f"{name} is on {values.device} but x is on {device}. Move one of them with .to()."
         )
     if values.is_complex():
         raise ValueError(f"{name} is complex. Convert it with torch.view_as_real.")
+    device = device or values.device
+    values = send(values, torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device)
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
@@ -96,26 +113,28 @@ def as_points(
 
 
 def as_sigma(sigma: ArrayLike, x: Tensor) -> Tensor:
-    """Return (B, 1, 1), in float64."""
+    """Return (B, 1), in float64."""
     if isinstance(sigma, int | float):
         # As a product, the number is an input of a compiled graph and not a constant in it.
-        return x.new_ones(len(x), 1, 1, dtype=torch.float64) * sigma
+        return x.new_ones(len(x), 1, dtype=torch.float64) * sigma
     sigma = as_tensor("sigma", sigma, None)
     if sigma.numel() not in (1, len(x)):
         raise ValueError(
             f"sigma has shape {tuple(sigma.shape)}. Give one number, or one for each cloud."
         )
-    return sigma.to(x.device, torch.float64).reshape(-1, 1, 1).expand(len(x), 1, 1)
+    return send(sigma, x.device, torch.float64).reshape(-1, 1).expand(len(x), 1)
 
 
-def _as_weights(name: str, weights: ArrayLike | None, points: Tensor) -> Tensor:
+def _as_weights(
+    name: str, weights: ArrayLike | None, points: Tensor, device: torch.device | None
+) -> Tensor:
     problems, size, _ = points.shape
     if weights is None:
-        return points.new_ones(problems, size, 1, dtype=torch.float64)
-    weights = as_tensor(name, weights, points.device)
+        return points.new_ones(problems, size, dtype=torch.float64)
+    weights = as_tensor(name, weights, device or points.device)
     if weights.shape not in ((size,), (problems, size)):
         raise ValueError(
             f"{name} has shape {tuple(weights.shape)}. Give one weight for each of the {size} "
             "points: (points,), or (clouds, points) for a batch."
         )
-    return weights.double().expand(problems, size)[..., None]
+    return weights.double().expand(problems, size)

@@ -1,6 +1,6 @@
 """Fused reductions for CPUs, compiled by numba."""
 
 from .pairs import NumbaPairs
-from .sweeps import EXACT, EXACT_AND_SHORTEN, SHORT, Compiled, sweep
+from .sweeps import serve
 
-__all__ = ["EXACT", "EXACT_AND_SHORTEN", "SHORT", "Compiled", "NumbaPairs", "sweep"]
+__all__ = ["NumbaPairs", "serve"]

@@ -9,16 +9,25 @@ Distances come from differences and not from inner products, so nothing cancels.
 from typing import NamedTuple
 
 import numpy as np
+from numba import carray
 
-from ..._arrays import Array
 from ..._compiled import helper
-from ..._compiled.lanes import WIDTH, absolute, count_above, full, load, store
+from ..._compiled.lanes import WIDTH, Array, absolute, count_above, full, load, maximum, sqrt, store
+from ..._compiled.primitives import Pointer
+from ..protocol import DISTANCE, RAMP, Cost
 
 CACHE_LINE = 64
 # `combine` goes through this many rows of the weights at a time, which then stay in the L1 cache.
 ROWS_AT_ONCE = 96
 # In many dimensions, most weights vanish. Below this many lanes in a row, they go one by one.
 MANY_DIMENSIONS, SPARSE_LANES = 32, 5
+
+
+@helper
+def row_of(tensor: Pointer, row: int, size: int) -> Array:
+    """Return one row of a tensor of the shape (rows, size), as an array."""
+    rows: Array = carray(tensor, (row + 1, size))
+    return rows[row]  # type: ignore[no-any-return]
 
 
 @helper
@@ -73,6 +82,26 @@ def squared_distances(x: Array, y: Array, out: Array, space: Workspace) -> None:
         store(out, j1, s1)
         store(out, j2, s2)
         store(out, j3, s3)
+
+
+@helper
+def fill_costs(x: Array, y: Array, cost: Cost, out: Array, space: Workspace) -> None:
+    """For up to WIDTH points x."""
+    if cost.kind == RAMP:
+        pack(x, space.packed)
+        for j in range(len(y)):
+            excess = full(out, 0)
+            for axis in range(y.shape[1]):
+                excess += maximum(absolute(load(space.packed, axis) - y[j, axis]) - cost.flat, 0)
+            store(out, j, cost.slope * excess)
+        return
+    squared_distances(x, y, out, space)
+    if cost.kind == DISTANCE:
+        for j in range(len(out)):
+            store(out, j, sqrt(load(out, j)))
+    else:
+        for j in range(len(out)):
+            store(out, j, 0.5 * load(out, j))
 
 
 @helper

@@ -1,16 +1,15 @@
-"""Compiled reductions with the noise's density as weights. A task is some panels of one problem."""
+"""Compiled reductions with exp(h - C) as weights. A task is some panels of one problem."""
 
 import math
 
 import numpy as np
 import torch
 
-from ..._arrays import LOG2_E, Array
 from ..._compiled import helper, parallel, part_of
 from ..._compiled.lanes import (
     WIDTH,
+    Array,
     Lanes,
-    absolute,
     count_above,
     drop_below,
     exp2,
@@ -20,16 +19,16 @@ from ..._compiled.lanes import (
     maximum,
     store,
 )
-from ..protocol import LOG2_FLOOR, Ramp, Segments
+from ..._compiled.primitives import Pointer
+from ..protocol import LOG2_E, LOG2_FLOOR, Cost, Segments
 from .panels import (
     MANY_DIMENSIONS,
-    Workspace,
     combine,
     count_panels,
+    fill_costs,
     in_panel,
     new_panel,
     new_workspace,
-    pack,
     rounding_share,
     squared_distances,
 )
@@ -45,16 +44,6 @@ def _negligible_share(terms: int, x: Array) -> float:
     return rounding_share(terms, x) * (SPREAD_OUT if x.shape[2] >= MANY_DIMENSIONS else 1)
 
 
-@helper
-def _beyond_flat(x: Array, y: Array, flat: float, out: Array, space: Workspace) -> None:
-    pack(x, space.packed)
-    for j in range(len(y)):
-        excess = full(out, 0)
-        for axis in range(y.shape[1]):
-            excess += maximum(absolute(load(space.packed, axis) - y[j, axis]) - flat, 0)
-        store(out, j, excess)
-
-
 @parallel
 def log_sum_and_mean(
     task: int,
@@ -63,13 +52,12 @@ def log_sum_and_mean(
     y: Array,
     h: Array,
     values: Array,
-    law: Ramp,
+    cost: Cost,
     logs: Array,
     means: Array,
 ) -> None:
-    """A `law` of slope 0 stands for the Gaussian."""
     problem, start, stop = part_of(task, parts, count_panels(x.shape[1]))
-    size, offsets, rate = y.shape[1], h[problem], law.slope if law.slope else 0.5
+    size, offsets = y.shape[1], h[problem]
     space, terms = new_workspace(y[problem], means.shape[2]), new_panel(size, y[problem])
     # In float64 a tiny term can count, as it may be the only one with a value.
     single = x.itemsize == 4
@@ -78,13 +66,10 @@ def log_sum_and_mean(
         single * _negligible_share(size, x),
     )
     for panel in range(start, stop):
-        if law.slope:
-            _beyond_flat(in_panel(x[problem], panel), y[problem], law.flat, terms, space)
-        else:
-            squared_distances(in_panel(x[problem], panel), y[problem], terms, space)
+        fill_costs(in_panel(x[problem], panel), y[problem], cost, terms, space)
         top, mass = full(x, -np.inf), full(x, 0)
         for j in range(size):
-            exponent = offsets[j] - rate * load(terms, j)
+            exponent = offsets[j] - load(terms, j)
             store(terms, j, exponent)
             top = maximum(top, exponent)
         for j in range(size):
@@ -102,7 +87,14 @@ def log_sum_and_mean(
 
 @parallel
 def segment_mean(
-    task: int, parts: int, x: Array, y: Array, h: Array, segments: Segments, out: Array
+    task: int,
+    parts: int,
+    x: Array,
+    y: Array,
+    count: int,
+    h: Pointer,
+    segments: Segments,
+    out: Array,
 ) -> None:
     """A particle's position and direction are each a sum of two points, which are far fewer.
 
@@ -110,12 +102,14 @@ def segment_mean(
     |z - c|^2 = (1 - t) |z - p|^2 + t |z - q|^2 - t (1 - t) |q - p|^2.
     """
     problem, start, stop = part_of(task, parts, count_panels(x.shape[1]))
-    size, count = y.shape[1], h.shape[1]
+    size = y.shape[1]
     ends, factors = np.empty((count, 2), np.uint32), np.empty((count, 4), x.dtype)
     for e in range(count):
-        t, length = segments.fractions[problem, e], segments.lengths[problem, e]
-        ends[e, 0], ends[e, 1] = segments.starts[problem, e], segments.ends[problem, e]
-        factors[e, 0] = LOG2_E * (h[problem, e] + t * (1 - t) * length * length / 2)
+        particle = problem * count + e
+        t, length = np.float64(segments.fractions[particle]), segments.lengths[particle]
+        for end in range(2):
+            ends[e, end] = segments.ends[2 * particle + end] - problem * size
+        factors[e, 0] = LOG2_E * (h[particle] + t * (1 - t) * length * length / 2)
         factors[e, 1], factors[e, 2] = LOG2_E * (t - 1) / 2, LOG2_E * -t / 2
         factors[e, 3] = 1 / length if length > 0 else 0.0
     space, near = new_workspace(y[problem], y.shape[2]), np.empty(count, np.uint32)

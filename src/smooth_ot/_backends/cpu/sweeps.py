@@ -1,17 +1,17 @@
-"""Both products of an iteration in one pass, while a panel is in cache. Compiled code calls these.
+"""Answering the solver's requests, with both products of a sweep in one pass over each panel.
 
-A long run of iterations can read a copy of the kernel in 16 bits, right to a part in a thousand.
-That takes a quarter of the time.
+A long run of sweeps can read a copy of the kernel in 16 bits, right to a part in a thousand. That
+takes a quarter of the time.
 """
 
 from typing import NamedTuple
 
 import numpy as np
 
-from ..._arrays import Array
 from ..._compiled import helper, parallel, part_of
 from ..._compiled.lanes import (
     WIDTH,
+    Array,
     Lanes,
     full,
     lane,
@@ -22,100 +22,108 @@ from ..._compiled.lanes import (
     widen,
     with_lane,
 )
-from .kernels import BLOCK, Entries, fill_entries, new_scratch
+from ..protocol import ANCHOR, ANY_REQUEST, APPROXIMATE, MEASURE, MEASURED_BANDS, SWEEP, Exchange
+from .kernels import BLOCK, Entries, Scratch, anchor_panel, fill_entries, measure_panel, new_scratch
 from .panels import count_panels
 
-Inputs = tuple[Array, Array, Array]  # v, mass and power, as in Kernel.sweep
-EXACT, EXACT_AND_SHORTEN, SHORT = range(3)
+TRITON_TWIN = "smooth_ot._backends.triton.kernels"
+# How far a problem's caches have come.
+EMPTY, HAS_COSTS, HAS_SHORT_KERNEL = range(3)
 
 
 class Compiled(NamedTuple):
     entries: Entries
-    short: Array  # room for that copy, or empty: (B, pairs of panels, 2 M, WIDTH), rows in turn
+    short: Array  # room for the 16 bits, or empty: (B, pairs of panels, 2 M, WIDTH), rows in turn
+    cached: Array  # (B,)
     parts: int  # the tasks for each problem
 
 
 @helper
-def sweep(
-    kernel: Compiled, problem: int, mode: int, inputs: Inputs, out: tuple[Array, Array]
-) -> None:
-    rows, size = out[0].shape[1], out[1].shape[1]
-    parts = np.empty((kernel.parts, size))
-    if mode == SHORT:
-        _sweep_short(len(parts), rows * size // 4, kernel, problem, inputs, out[0], parts)
-    else:
-        _sweep(
-            len(parts),
-            rows * size,
-            kernel,
-            problem,
-            mode == EXACT_AND_SHORTEN,
-            inputs,
-            out[0],
-            parts,
-        )
-    for j in range(size):
-        out[1][problem, j] = parts[0, j]
-    for part in range(1, len(parts)):
+def serve(kernel: Compiled, exchange: Exchange, problem: int) -> None:
+    request, rows, size = (
+        exchange.request[problem],
+        kernel.entries.x.shape[1],
+        kernel.entries.y.shape[1],
+    )
+    if not request & ANY_REQUEST:
+        return
+    short = bool(request & APPROXIMATE) and kernel.cached[problem] == HAS_SHORT_KERNEL
+    parts, work = np.zeros((kernel.parts, size)), rows * size // (4 if short else 1)
+    _serve_part(len(parts), work, kernel, exchange, problem, short, parts)
+    if request & ANCHOR:
+        kernel.cached[problem] = HAS_COSTS
+    if request & SWEEP:
+        kernel.cached[problem] = HAS_SHORT_KERNEL if len(kernel.short) else HAS_COSTS
+        for part in range(1, len(parts)):
+            for j in range(size):
+                parts[0, j] += parts[part, j]
         for j in range(size):
-            out[1][problem, j] += parts[part, j]
+            exchange.column_sums[problem * size + j] = parts[0, j]
 
 
 @parallel
-def sweep_all(problem: int, kernel: Compiled, inputs: Inputs, out: tuple[Array, Array]) -> None:
-    sweep(kernel, problem, EXACT, inputs, out)
+def serve_all(problem: int, kernel: Compiled, exchange: Exchange) -> None:
+    serve(kernel, exchange, problem)
+
+
+@parallel
+def _serve_part(
+    part: int, kernel: Compiled, exchange: Exchange, problem: int, short: bool, parts: Array
+) -> None:
+    entries, request, out = kernel.entries, exchange.request[problem], parts[part]
+    rows = entries.x.shape[1]
+    if short:
+        _, start, stop = part_of(part, kernel.parts, kernel.short.shape[1])
+        _sweep_short(kernel.short[problem], start, stop, exchange, problem, rows, out)
+        return
+    scratch = new_scratch(entries, problem, exchange.scaling, 0)
+    _, start, stop = part_of(part, kernel.parts, count_panels(rows))
+    for panel in range(start, stop):
+        if request & ANCHOR:
+            anchor_panel(entries, problem, panel, kernel.cached[problem] == EMPTY, scratch)
+        elif request & MEASURE:
+            bands, lengths = exchange.bands, exchange.lengths
+            measure_panel(entries, problem, panel, bands, MEASURED_BANDS, lengths, scratch)
+        else:
+            sums = fill_entries(entries, problem, panel, scratch)[1]
+            u = _row_scalings(sums, exchange, problem, rows, panel)
+            for j in range(len(out)):
+                out[j] += total(load(scratch.entries, j) * u)
+            if len(kernel.short) and kernel.cached[problem] != HAS_SHORT_KERNEL:
+                _keep_short(kernel.short[problem], panel, count_panels(rows), scratch)
 
 
 @helper
-def _row_scalings(sums: Lanes, problem: int, panel: int, inputs: Inputs, row_sums: Array) -> Lanes:
-    """Note a panel's sums, and return mass * sums**power, with 0 past the last row."""
-    mass, power, scalings = inputs[1], inputs[2][problem, 0], full(sums, 0)
-    for index in range(min(WIDTH, mass.shape[1] - panel * WIDTH)):
-        i, row_sum = np.uintp(panel * WIDTH + index), np.float64(lane(sums, index))
-        row_sums[problem, i] = row_sum
+def _row_scalings(sums: Lanes, exchange: Exchange, problem: int, rows: int, panel: int) -> Lanes:
+    """Note a panel's sums, and return row_mass * sums**power, with 0 past the last row."""
+    power, scalings = exchange.power[problem], full(sums, 0)
+    for index in range(min(WIDTH, rows - panel * WIDTH)):
+        i, row_sum = problem * rows + panel * WIDTH + index, np.float64(lane(sums, index))
+        exchange.row_sums[i] = row_sum
         factor = 1 / row_sum if power == -1 else row_sum**power
-        scalings = with_lane(scalings, index, mass[problem, i] * factor)
+        scalings = with_lane(scalings, index, exchange.row_mass[i] * factor)
     return scalings
 
 
-@parallel
-def _sweep(
-    part: int,
-    kernel: Compiled,
-    problem: int,
-    keep: bool,
-    inputs: Inputs,
-    row_sums: Array,
-    parts: Array,
-) -> None:
-    panels = count_panels(row_sums.shape[1])
-    _, start, stop = part_of(part, kernel.parts, panels)
-    scratch, out = new_scratch(kernel.entries, inputs[0][problem], 0), parts[part]
-    for j in range(len(out)):
-        out[j] = 0
-    for panel in range(start, stop):
-        sums = fill_entries(kernel.entries, problem, panel, scratch)[1]
-        u = _row_scalings(sums, problem, panel, inputs, row_sums)
-        for j in range(len(out)):
-            out[j] += total(load(scratch.entries, j) * u)
-        # An odd last panel is paired with itself.
-        for copy in range(keep * (2 - panel % 2 if panel == panels - 1 else 1)):
-            pair = kernel.short[problem, panel // 2]
-            for j in range(len(out)):
-                store(pair, 2 * j + panel % 2 + copy, shorten(load(scratch.entries, j)))
+@helper
+def _keep_short(short: Array, panel: int, panels: int, scratch: Scratch) -> None:
+    pair = short[panel // 2]
+    # An odd last panel is paired with itself.
+    for place in range(panel % 2, 2 if panel == panels - 1 else panel % 2 + 1):
+        for j in range(len(scratch.entries)):
+            store(pair, 2 * j + place, shorten(load(scratch.entries, j)))
 
 
-@parallel
+@helper
 def _sweep_short(
-    part: int, kernel: Compiled, problem: int, inputs: Inputs, row_sums: Array, parts: Array
+    short: Array, start: int, stop: int, exchange: Exchange, problem: int, rows: int, out: Array
 ) -> None:
     """Two panels at a time, which halves the sums across lanes."""
-    _, start, stop = part_of(part, kernel.parts, kernel.short.shape[1])
-    out, v = parts[part], np.empty(parts.shape[1], np.float32)
-    for j in range(len(out)):
-        out[j], v[j] = 0, inputs[0][problem, j]
+    v = np.empty(len(out), np.float32)
+    for j in range(len(v)):
+        v[j] = exchange.scaling[problem * len(v) + j]
     for pair in range(start, stop):
-        entries = kernel.short[problem, pair]
+        entries = short[pair]
         first = second = full(v, 0)
         for block in range(0, len(v), BLOCK):
             first_block = second_block = full(v, 0)
@@ -123,8 +131,8 @@ def _sweep_short(
                 first_block += widen(load(entries, 2 * j)) * v[np.uintp(j)]
                 second_block += widen(load(entries, 2 * j + 1)) * v[np.uintp(j)]
             first, second = first + first_block, second + second_block
-        first = _row_scalings(first, problem, 2 * pair, inputs, row_sums)
-        second = _row_scalings(second, problem, 2 * pair + 1, inputs, row_sums)
+        first = _row_scalings(first, exchange, problem, rows, 2 * pair)
+        second = _row_scalings(second, exchange, problem, rows, 2 * pair + 1)
         for j in range(len(out)):
             terms = widen(load(entries, 2 * j)) * first + widen(load(entries, 2 * j + 1)) * second
             out[j] += total(terms)

@@ -1,0 +1,1 @@
+"""The public functions. They check their options and shape their results, and hold no numerics."""

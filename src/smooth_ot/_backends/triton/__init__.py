@@ -1,0 +1,5 @@
+"""Fused reductions for GPUs. Importing this imports Triton."""
+
+from .pairs import TritonPairs
+
+__all__ = ["TritonPairs"]

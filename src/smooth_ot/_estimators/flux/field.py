@@ -1,0 +1,187 @@
+"""The flow of a plan, smoothed by the noise, and its averages over random probes.
+
+The divergence of that field v is the difference of the smoothed densities. The integral of |v|
+bounds their W1, and -v / |v| is the gradient of the critic.
+"""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._backends.protocol import Pairs, Segments
+from ..._compiled import program
+from ..._compiled.primitives import (
+    BLOCK,
+    Pointer,
+    block,
+    gather,
+    indices,
+    load,
+    maximum,
+    minimum,
+    read,
+    real,
+    scatter,
+    store,
+    where,
+    write,
+)
+from ..._sampling import accumulate, random_uniform, row_total, search
+from ..._solver import Plan
+from ..._tensors import normalise_, norms, scaled, take, weighted_sum
+from ..noise import Noise
+from .particles import Particles, draw_particles
+
+VALUE_PROBES = 512
+MIN_GRADIENT_PROBES = 256
+# From this dimension on, a probe is dear enough to ask whether it is needed.
+COSTLY_DIM = 32
+# The first few probes give the value if their standard error is under this share of it.
+PILOT_PROBES, PILOT_ERROR = 128, 0.015
+# Sites that account for this share of the density at their own probes have no neighbours.
+ISOLATED = 0.95
+# A correction of the net flow by a smaller share is left out.
+LEAST_SHARE = 0.01
+# Further out, in sigmas, float32 loses the digits of a Gaussian's exponent.
+FLOAT32_SIGMAS = 1000.0
+
+
+class Field:
+    """Positions are in sigmas, around the problem's origin."""
+
+    def __init__(self, plan: Plan, sigma: Tensor, draws: int, noise: Noise):
+        problem, self._draws, self._noise = plan.problem, draws, noise
+        self._backend, self._triton = problem.backend, problem.backend.triton
+        too_wide = max((problem.scales.extent / sigma).view(-1).tolist()) > FLOAT32_SIGMAS
+        centred = problem.centred(torch.float64 if too_wide else plan.dtype)
+        self.points = scaled(centred, sigma.reciprocal())
+        self._particles = particles = draw_particles(plan, sigma, draws, noise, centred.dtype)
+
+        (problems, size, _), n = centred.shape, problem.x.shape[1]
+        self._passed, self._length = torch.empty_like(particles.weights), torch.empty_like(sigma)
+        lacking = centred.new_empty(problems, size)
+        inputs = plan.rows.marginal, plan.columns.marginal, problem.scales.radius, sigma
+        outputs = self._passed, self._length, lacking
+        _add_up(self._triton, problems, particles.number, particles, n, size - n, *inputs, *outputs)
+        self._shift = None
+        if self._triton or lacking.any():
+            self._shift = weighted_sum(centred, lacking).clamp_(-1, 1)
+
+    def integral(self) -> Tensor:
+        """Return the integral of |v|: the particles' weight, times how well they agree."""
+        count = VALUE_PROBES * self._draws
+        if self.points.shape[2] < COSTLY_DIM:
+            return self._length * self._coherence(count).mean(1, keepdim=True)
+        first = PILOT_PROBES * self._draws
+        variance, mean = torch.var_mean(self._coherence(first), 1, correction=0, keepdim=True)
+        # The extra term stands for a rare place where all agree, which a pilot may miss.
+        variance.add_((1 - mean).square_(), alpha=1 / first)
+        enough = variance <= mean.square().mul_(PILOT_PROBES * PILOT_ERROR**2)
+        if self._triton or not enough.all():
+            rest = self._coherence(count - first).mean(1, keepdim=True)
+            mean = mean.where(enough, rest.lerp_(mean, first / count))
+        return self._length * mean
+
+    def slopes(self, sites: Tensor, along_noise: bool) -> tuple[Tensor, Tensor | None]:
+        """Return the mean of v / |v| at site + Z, and maybe that of its product with Z."""
+        problems, size, dim = sites.shape
+        repeats = self._draws * math.ceil(MIN_GRADIENT_PROBES / size)
+        repeats += along_noise * (repeats % 2)  # that needs each site's noise and its opposite
+        z = self._noise.antithetic(sites, repeats * size).unflatten(1, (repeats, size))
+        probes = (z + sites[:, None]).flatten(1, 2)
+        slopes = normalise_(self._means(probes))
+        by_site = slopes.view_as(z)
+        products = (by_site * z).sum(3).mean(1).double() if along_noise else None
+
+        # Where the sites' noises overlap, the neighbours' probes help.
+        log_density = self._pairs(probes, sites).log_sum(sites.new_zeros(problems, size))
+        isolated = None
+        if dim >= COSTLY_DIM and self._noise.gaussian:
+            lengths = norms(z).flatten(1)
+            own_shares = torch.addcmul(log_density, lengths, lengths, value=0.5).neg_().exp_()
+            isolated = own_shares.mean(1)[:, None, None] > ISOLATED
+            own = slopes if repeats == 1 else by_site.mean(1)
+            if not self._triton and isolated.all():
+                return own, products
+        shared = self._pairs(sites, probes).mean(log_density.neg_(), slopes)
+        return shared if isolated is None else own.where(isolated, shared), products
+
+    def _pairs(self, x: Tensor, y: Tensor) -> Pairs:
+        return self._backend.pairs(x, y, self._noise.law)
+
+    def _coherence(self, count: int) -> Tensor:
+        """Return |v| over the particles' smoothed density, at probes that have this as their law."""
+        points, particles, noise = self.points, self._particles, self._noise
+        ends = points.new_empty((len(points), count, 2), dtype=torch.int64)
+        fractions = points.new_empty(len(points), count)
+        inputs = particles.number, particles.segments, self._passed, noise.seeds, noise.new_stream()
+        _pick(self._triton, len(points), count, *inputs, count, ends, fractions)
+        starts, stops = take(points, ends).unbind(2)
+        probes = starts.lerp(stops, fractions[..., None]).add_(noise.antithetic(points, count))
+        return norms(self._means(probes))
+
+    def _means(self, probes: Tensor) -> Tensor:
+        """Return the mean direction of the particles around each probe."""
+        _, segments, _, log_weights, _ = self._particles
+        means = self._pairs(probes, self.points).segment_mean(log_weights, segments)
+        return means if self._shift is None else means.add_(self._shift)
+
+
+@program
+def _add_up(
+    problem: int,
+    particles: Particles,
+    n: int,
+    m: int,
+    rows: Pointer,
+    columns: Pointer,
+    radius: Pointer,
+    sigma: Pointer,
+    passed: Pointer,
+    lengths: Pointer,
+    lacking: Pointer,
+) -> None:
+    """Add up the particles' weights, and find what they lack to bring each point its marginal.
+
+    At a large sigma the gap between the means is the whole value, and it can be far below the
+    sampling error. At a small one the error is local, and spreading it would only add noise.
+    """
+    length = accumulate(particles.weights, passed, problem, particles.number)
+    write(lengths, problem, length)
+    width = read(radius, problem) / (2 * read(sigma, problem))
+    share = maximum(1 / (1 + width * width) - LEAST_SHARE, 0.0) / (1 - LEAST_SHARE)
+    rate = minimum(share / maximum(length, 1e-300), 1e30)
+    balance = row_total(rows, problem, n) / maximum(row_total(columns, problem, m), 1e-300)
+    for start in range(0, n + m, BLOCK):
+        j, place = block(problem, n + m, start), indices(start)
+        leaving = gather(rows, problem * n + minimum(place, n - 1), j)
+        arriving = balance * gather(columns, problem * m + maximum(place - n, 0), j)
+        store(
+            lacking, j, rate * (where(place < n, -leaving, arriving) - load(particles.arrivals, j))
+        )
+
+
+@program
+def _pick(
+    problem: int,
+    size: int,
+    segments: Segments,
+    passed: Pointer,
+    seeds: Pointer,
+    stream: int,
+    count: int,
+    ends: Pointer,
+    fractions: Pointer,
+) -> None:
+    """Pick a particle from each of `count` equal parts of the weight."""
+    offset = random_uniform(read(seeds, problem), stream, 0)
+    spacing = read(passed, (problem + 1) * size - 1) / count
+    for start in range(0, count, BLOCK):
+        j, at = block(problem, count, start), 2 * (problem * count + indices(start))
+        picked = search(passed, problem, size, (real(indices(start)) + offset) * spacing, start, j)
+        scatter(ends, at, j, gather(segments.ends, 2 * picked, j))
+        scatter(ends, at + 1, j, gather(segments.ends, 2 * picked + 1, j))
+        store(fractions, j, gather(segments.fractions, picked, j))

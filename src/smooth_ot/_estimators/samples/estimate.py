@@ -1,0 +1,121 @@
+"""The value and gradients from a pool of noisy points, within the bounds that W1 has."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._solver import Transport
+from ..._tensors import dot, normalise_, norms, scaled, take
+from ..common import Estimate, Request, Wanted, choose
+from ..divergence import divergence
+from ..noise import Noise
+from .pooling import Pool
+from .surpluses import surpluses
+
+# W1 has a rougher gradient, so it takes over only from a value that is clearly too high.
+CAP_MARGIN = 1.05
+# Or where the noise is this small beside it: the pool's gradient is then lost in rounding.
+NEGLIGIBLE_SIGMA = 1e-6
+
+Divergence = Callable[[Transport, Request], Estimate]
+
+
+def samples(problem: Transport, request: Request, between: Divergence) -> Estimate:
+    """Noisy clouds lie too far apart in high dimensions, so W1, an upper bound, caps the value."""
+    noisy, scales = _between_noisy_clouds(problem, request, between), problem.scales
+    cap = divergence(problem, replace(request, blur=None))
+    negligible = request.sigma * scales.mass < NEGLIGIBLE_SIGMA * cap.value
+    estimate = choose(negligible | (CAP_MARGIN * cap.value < noisy.value), cap, noisy)
+    if problem.reach is not None:
+        return estimate
+    # The pool can miss the thin slivers in which near copies differ under uniform noise.
+    floor = _gap_between_means(problem)
+    return choose(CAP_MARGIN * estimate.value + scales.resolution < floor.value, floor, estimate)
+
+
+def _gap_between_means(problem: Transport) -> Estimate:
+    gap, size = problem.mean_gap(torch.float64), problem.x.shape[1]
+    value = norms(gap)
+    direction = normalise_(gap)
+    critic = (problem.centred(torch.float64) * direction).sum(2)
+    x, y = scaled(direction, problem.signed_weights).tensor_split([size], 1)
+    return Estimate(value, x, y, critic[:, :size], -critic[:, size:], 0 * value)
+
+
+def _between_noisy_clouds(problem: Transport, request: Request, between: Divergence) -> Estimate:
+    noise = Noise(request)
+    pool = Pool(problem, request.sigma, request.draws, noise)
+    size, points, noisy = problem.x.shape[1], pool.points, pool.noisy
+    sigma, (p, q) = request.sigma[..., None], pool.masses.movedim(2, 0).contiguous()
+
+    wants = any(request.wanted)
+    inner = replace(request, wanted=Wanted(wants, wants, wants, wants, wants))
+    on_pool = replace(problem, x=noisy * sigma, y=noisy * sigma, a=p, b=q)
+    # Under reach the common mass stays, as it changes the price of the rest.
+    found = (
+        _between_surpluses(on_pool, inner, between)
+        if problem.reach is None
+        else between(on_pool, inner)
+    )
+    value, in_x, in_y, in_p, in_q, in_blur = found
+    if in_x is None or in_y is None or in_p is None or in_q is None or in_blur is None:
+        return Estimate(value)
+
+    in_masses = torch.stack([in_p, in_q], 2)
+    if noise.gaussian:
+        # The chain rule, through noisy = point + sigma z and through the pool's weights.
+        pull_on_points, in_weights, pull_on_noisy = pool.backward(in_masses)
+        in_noisy = in_x + in_y + pull_on_noisy / sigma
+        stretch = _dot(pull_on_points, points) + _dot(pull_on_noisy, noisy)
+        in_sigma = _dot(in_noisy, pool.z) - stretch / request.sigma
+        owners = pool.owner[..., None].expand_as(in_noisy)
+        in_points = (pull_on_points / sigma).scatter_add_(1, owners, in_noisy)
+    else:
+        # Those weights have kinks or jumps. By duality, each point averages the critic's slope.
+        if problem.reach is None:
+            x_slopes = _per_mass(in_x + in_y, p - q)
+            y_slopes = -x_slopes
+        else:
+            x_slopes, y_slopes = _per_mass(in_x, p), _per_mass(in_y, q)
+        slopes = torch.cat(
+            [pool.over_pool(x_slopes)[:, :size], pool.over_pool(y_slopes)[:, size:]], 1
+        )
+        in_points, in_weights = scaled(slopes, problem.weights), pool.over_pool(in_masses)
+        in_sigma = _dot(in_x + in_y, noisy) - _dot(in_points, points)
+    in_a, in_b = in_weights[:, :size, 0], in_weights[:, size:, 1]
+    return Estimate(value, in_points[:, :size], in_points[:, size:], in_a, in_b, in_blur + in_sigma)
+
+
+def _between_surpluses(on_pool: Transport, request: Request, between: Divergence) -> Estimate:
+    """Move only what one smoothed cloud has more of than the other. W1 depends on nothing else."""
+    (x_index, a), (y_index, b), moved = surpluses(on_pool.a, on_pool.b)
+    x, y = take(on_pool.x, x_index), take(on_pool.x, y_index)
+    value, in_x, in_y, f, g, in_blur = between(replace(on_pool, x=x, y=y, a=a, b=b), request)
+    if in_x is None or in_y is None or f is None or g is None or in_blur is None:
+        return Estimate(moved * value)
+
+    def spread(index: Tensor, values: Tensor) -> Tensor:
+        out = values.new_zeros(*on_pool.a.shape, *values.shape[2:])
+        out.flatten(0, 1).index_add_(0, index.flatten(), values.flatten(0, 1))
+        return out
+
+    def critic(index: Tensor, shares: Tensor, potential: Tensor) -> Tensor:
+        """Differentiate in one side's surplus, which changes both its shares and `moved`."""
+        slope = potential - dot(shares, potential) + value / 2
+        return spread(index, slope * (shares > 0) * (moved > 0))
+
+    in_gap = critic(x_index, a, f) - critic(y_index, b, g)
+    in_x, in_y = spread(x_index, scaled(in_x, moved)), spread(y_index, scaled(in_y, moved))
+    return Estimate(moved * value, in_x, in_y, in_gap, -in_gap, moved * in_blur)
+
+
+def _per_mass(gradient: Tensor, masses: Tensor) -> Tensor:
+    """A debiased critic's slope is at most 2. A mass that is only rounding could give more."""
+    slopes = (gradient / masses[..., None]).nan_to_num_(0, 0, 0)
+    return slopes / norms(slopes).div_(2).clamp_(min=1)[..., None]
+
+
+def _dot(first: Tensor, second: Tensor) -> Tensor:
+    return dot(first.flatten(1), second.flatten(1))

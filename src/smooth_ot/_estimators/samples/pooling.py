@@ -1,0 +1,76 @@
+"""Two smoothed clouds as two sets of weights on one pool of noisy points.
+
+Every point spreads its weight over the whole pool, by its noise's importance weights, scaled
+to sum to 1. So no mass appears or vanishes in any region. An error there, however small, would
+have to cross the gaps between clusters, and could outweigh the whole distance.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._solver import Transport
+from ..._tensors import TINY, finite_log, flat_index, take
+from ..noise import Noise
+from ..slots import allot_by_weight, new_slots
+
+# Each point has a pair of opposite draws. The spare pairs: per point, and the least number.
+EXTRA_SHARE, MIN_EXTRA = 0.25, 384
+
+
+class Pool:
+    """`noisy` (B, S, D) holds `points[owner] + z`, in sigmas around the problem's origin."""
+
+    def __init__(self, problem: Transport, sigma: Tensor, draws: int, noise: Noise):
+        backend, size = problem.backend, problem.weights.shape[1]
+        self.points = points = problem.centred(torch.float64) / sigma[..., None]
+        pairs = draws * (size + max(int(EXTRA_SHARE * size), MIN_EXTRA))
+        slots = new_slots(problem.weights, pairs)
+        allot_by_weight(backend.triton, len(points), pairs, problem.weights, slots)
+        self.owner, counts = slots.owner.tile(2), pad(slots.ends, (1, 0)).diff()
+        self.z = noise.antithetic(points, 2 * pairs)
+        if noise.gaussian:  # at a large sigma, the value follows this moment
+            self.z /= self.z.square().mean(1, keepdim=True).sqrt()
+        self.noisy = noisy = take(points, flat_index(self.owner, size)) + self.z
+
+        self._to_pool = backend.pairs(noisy, points, noise.law)
+        self._to_points = backend.pairs(points, noisy, noise.law)
+        self._log_counts = finite_log(counts)
+        self._log_importance = -self._to_pool.log_sum(self._log_counts)
+        self._totals = (counts * self._to_points.log_sum(self._log_importance).exp())[..., None]
+        weights = torch.cat(
+            [pad(problem.a[..., None], (0, 1)), pad(problem.b[..., None], (1, 0))], 1
+        )
+        self._rates = weights / self._totals.clamp(min=TINY)  # (B, T, 2), a column for each cloud
+        self.masses = self._over_points(self._rates)  # (B, S, 2)
+
+    def backward(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Carry a gradient in `masses` to the points, weights and noisy points, for a Gaussian."""
+        rates, points, noisy = self._rates, self.points, self.noisy
+        weights_gradient = self.over_pool(gradient)
+        # The gradient in the exponent -|noisy_k - point_i|^2 / 2 is softmax_ki (left_k . right_i).
+        offsets = (rates * weights_gradient).sum(-1, keepdim=True)
+        row_means = (gradient * self.masses).sum(-1, keepdim=True) - self._over_points(offsets)
+        left = torch.cat([gradient, torch.ones_like(row_means), row_means], -1)
+        right = torch.cat([rates, -offsets, -torch.ones_like(offsets)], -1)
+        pull_on_noisy = _pull(left, noisy, self._over_points(_moments(right, points)))
+        pull_on_points = _pull(right, points, self.over_pool(_moments(left, noisy)))
+        return self._totals * pull_on_points, weights_gradient, pull_on_noisy
+
+    def _over_points(self, values: Tensor) -> Tensor:
+        return self._to_pool.mean(self._log_counts, values)
+
+    def over_pool(self, values: Tensor) -> Tensor:
+        return self._to_points.mean(self._log_importance, values)
+
+
+def _moments(factors: Tensor, positions: Tensor) -> Tensor:
+    """Multiply each factor by (position, 1)."""
+    extended = pad(positions, (0, 1), value=1.0)
+    return (factors[..., None] * extended[..., None, :]).flatten(2)
+
+
+def _pull(factors: Tensor, positions: Tensor, moments: Tensor) -> Tensor:
+    """Sum (factors . other factors) (other position - position), from the others' moments."""
+    sums = (factors[..., None] * torch.unflatten(moments, 2, (factors.shape[-1], -1))).sum(2)
+    return sums[..., :-1] - sums[..., -1:] * positions

@@ -1,0 +1,1 @@
+"""From tensors and options to a value and its gradients."""

@@ -1,0 +1,73 @@
+"""The options that all public calls share, checked once."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+from numbers import Integral
+
+import torch.distributed as dist
+from torch import Tensor
+
+from .. import _geomloss
+from .._backends import PAIRS
+from .._estimators.noise import LAWS
+
+ESTIMATORS = "flux", "samples"
+BACKENDS = "auto", *PAIRS, _geomloss.NAME
+
+
+@dataclass(frozen=True)
+class Options:
+    estimator: str = "flux"
+    draws: int = 1
+    blur: float | None = None
+    tol: float | None = None
+    reach: float | None = None
+    backend: str = "auto"
+    noise: str = "gaussian"
+    process_group: dist.ProcessGroup | None = None
+
+    def __post_init__(self) -> None:
+        check_choice("estimator", self.estimator, ESTIMATORS)
+        check_choice("noise", self.noise, LAWS)
+        check_choice("backend", self.backend, BACKENDS)
+        check_count("draws", self.draws)
+        for name, value in (("blur", self.blur), ("tol", self.tol), ("reach", self.reach)):
+            if isinstance(value, Tensor) and value.requires_grad:
+                raise NotImplementedError(f"There is no gradient in {name}. Pass a float.")
+            check_positive(name, value)
+        if self.backend == _geomloss.NAME:
+            _geomloss.check_options(self.tol, self.process_group is not None)
+
+    @property
+    def own_backend(self) -> str:
+        """The back end for all that the library computes itself."""
+        return "auto" if self.backend == _geomloss.NAME else self.backend
+
+    def require_plan(self) -> None:
+        if self.backend != self.own_backend:
+            raise ValueError(
+                f'backend="{self.backend}" gives no plan. It serves only sinkhorn_divergence and '
+                'estimator="samples". Use backend="auto".'
+            )
+
+    def plain(self) -> tuple[str, int, float | None, float | None, float | None, str, str]:
+        """The options that a custom operator can take."""
+        return self.estimator, self.draws, self.blur, self.tol, self.reach, self.backend, self.noise
+
+
+def check_choice(name: str, value: str, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def check_positive(name: str, value: float | None) -> None:
+    if value is not None and not 0 < value < math.inf:
+        raise ValueError(f"{name} must be positive and finite, not {value}.")

@@ -1,0 +1,12 @@
+"""The one Sinkhorn solver.
+
+`drive` is the host's side. `advance` and what it calls, in `stage`, `step`, `lbfgs`, `review` and
+`schedule`, is a program: numba and Triton both compile it.
+"""
+
+from .critic import Critic
+from .drive import Schedule, solve, solve_against_itself
+from .plan import Plan, Side
+from .transport import Transport
+
+__all__ = ["Critic", "Plan", "Schedule", "Side", "Transport", "solve", "solve_against_itself"]

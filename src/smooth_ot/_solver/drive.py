@@ -1,0 +1,172 @@
+"""The host's side of the solver: set up the state, and have the kernel serve it until it halts."""
+
+import warnings
+from dataclasses import replace
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import ANCHOR, ANY_REQUEST, MEASURE, SWEEP, Kernel, new_exchange
+from .._errors import ConvergenceWarning
+from .._tensors import zeros
+from .advance import advance_once, advance_to_the_end
+from .lbfgs import new_history
+from .plan import Plan
+from .state import (
+    CONVERGED,
+    FAILED,
+    HALTED,
+    NEEDS_FLOAT64,
+    RESTARTING,
+    Columns,
+    Counters,
+    Goal,
+    Problem,
+    Rows,
+    Scalars,
+    State,
+)
+from .step import MAX_AVERAGES
+from .transport import Transport
+
+MAX_ITERATIONS = 20_000
+# A GPU gets this many sweeps queued between two looks at its progress.
+QUEUED_SWEEPS = 8
+# Compiled code returns to Python after about this many pairs, a second's work, so Ctrl-C is seen.
+PAIRS_PER_LAUNCH = 2**32
+
+
+class Schedule(NamedTuple):
+    """Where eps ends: at `blur` if there is one, or else as `schedule.py` chooses."""
+
+    blur: Tensor | None
+    sigma: Tensor | None = None
+    eps_per_cost: float = 0.0
+
+
+def solve(
+    problem: Transport,
+    schedule: Schedule,
+    tol: float,
+    *,
+    self_terms: Tensor | None = None,
+    start: Tensor | None = None,
+    low_precision: bool = False,
+) -> Plan:
+    """Solve to `tol` of the cost, or with `self_terms` of the dual less those.
+
+    A guess `start` of g is tried first, but only briefly. With `low_precision`, each entry of the
+    plan may be off by a part in a thousand, and its `dual` is not reliable.
+    """
+    state = _new_state(problem, problem, schedule, tol, self_terms, warm=start is not None)
+    if start is not None:
+        state.columns.g.copy_(start)
+    dtype = problem.dtype
+    while True:
+        kernel = problem.pairs.kernel(state.exchange, dtype)
+        confirm = kernel.approximates and not low_precision
+        goal = state.goal._replace(single=dtype == torch.float32, confirm=confirm)
+        phases = _run(state._replace(goal=goal), kernel, problem.backend.triton)
+        if NEEDS_FLOAT64 not in phases:
+            break
+        # The batch shares one kernel, so each problem is anchored anew.
+        del kernel
+        dtype = torch.float64
+        state.exchange.request.fill_(RESTARTING)
+    if FAILED in phases:
+        warnings.warn(
+            f"Sinkhorn did not reach tol={tol:g} in {int(state.counters.n_iters.max())} "
+            "iterations, so the result may be off. Raise blur or tol.",
+            ConvergenceWarning,
+            stacklevel=2,
+        )
+    return Plan(problem, state, kernel, dtype)
+
+
+def solve_against_itself(
+    problem: Transport, of_y: bool, eps: Tensor, dtype: torch.dtype, measured: bool
+) -> Plan:
+    """Solve one of the two clouds against itself. Only a `measured` plan knows its length."""
+    points, weights = (problem.y, problem.b) if of_y else (problem.x, problem.a)
+    own = replace(problem, x=points, y=points, a=weights, b=weights, dtype=dtype)
+    state = _new_state(own, problem, Schedule(eps), 0.0, None, warm=False)
+    state = state._replace(goal=state.goal._replace(symmetric=True, measured=measured))
+    kernel = own.pairs.kernel(state.exchange, own.dtype)
+    _run(state, kernel, own.backend.triton)
+    return Plan(own, state, kernel, own.dtype)
+
+
+def _new_state(
+    problem: Transport,
+    scaled_like: Transport,
+    schedule: Schedule,
+    tol: float,
+    self_terms: Tensor | None,
+    warm: bool,
+) -> State:
+    (problems, n, dim), a, b = problem.x.shape, problem.a, problem.b
+    m, zero = b.shape[1], a.new_zeros(problems, 1)
+
+    def or_zero(numbers: Tensor | None) -> Tensor:
+        return zero if numbers is None else numbers
+
+    sizes = scaled_like.y_costs, scaled_like.scales
+    goal = Goal(
+        blur=or_zero(schedule.blur),
+        sigma=or_zero(schedule.sigma),
+        eps_per_cost=schedule.eps_per_cost,
+        tol=float(tol),
+        max_iterations=MAX_ITERATIONS,
+        debiased=self_terms is not None,
+        self_terms=or_zero(self_terms),
+        symmetric=False,
+        measured=True,
+        warm=warm,
+        single=problem.dtype == torch.float32,
+        confirm=False,
+    )
+    return State(
+        Problem(problems, n, m, dim, a, b, or_zero(problem.reach), *sizes),
+        goal,
+        new_exchange(a, n, m),
+        zeros(Rows, a, n),
+        zeros(Columns, a, m),
+        zeros(Scalars, a, 1),
+        zeros(Counters, a, 1, torch.int32),
+        new_history(b),
+    )
+
+
+def _run(state: State, kernel: Kernel, triton: bool) -> set[int]:
+    """Return the phases in which the problems have halted."""
+    problems, n, m = state.problem[:3]
+    # On a CPU the size only decides whether threads pay, and a whole solve goes over the pairs.
+    size, pending = max(n, m) if triton or kernel.compiled is None else n * m, ANCHOR
+    if kernel.compiled is None:
+        advance_once(triton, problems, size, state, 0)
+    while True:
+        if kernel.compiled is None:
+            for requests in _queue(kernel, triton, pending):
+                kernel.serve(requests)
+                advance_once(triton, problems, size, state, requests)
+        else:
+            limit = max(1, min(PAIRS_PER_LAUNCH // (n * m * (1 if triton else problems)), 2**30))
+            advance_to_the_end(triton, problems, size, state, kernel.compiled, limit)
+            if state.goal.symmetric and limit > 2 * MAX_AVERAGES:  # it cannot fail, so do not wait
+                return {CONVERGED}
+        phases = set(state.exchange.request.view(-1).tolist())
+        if min(phases) >= HALTED:
+            return phases
+        pending = reduce(or_, phases) & ANY_REQUEST
+
+
+def _queue(kernel: Kernel, triton: bool, pending: int) -> list[int]:
+    """Return the requests to serve, one after another, before the next look at the phases."""
+    if not triton or kernel.synchronous:  # looking is free
+        return [pending]
+    if kernel.skips_idle:  # about every other request is a sweep, even in short stages
+        return [ANY_REQUEST] * (2 * QUEUED_SWEEPS)
+    return [ANCHOR] * (pending & ANCHOR) + [SWEEP] * QUEUED_SWEEPS + [MEASURE]

@@ -1,0 +1,71 @@
+"""A solved problem."""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import Kernel
+from .._tensors import scaled
+from .state import CONVERGED, State
+from .transport import Transport
+
+
+class Side(NamedTuple):
+    """A plan as one cloud sees it: plan_ij = scaling_i K_ij other_scaling_j."""
+
+    kernel: Kernel
+    scaling: Tensor  # (B, N)
+    other_scaling: Tensor  # (B, M)
+    potential: Tensor  # (B, N)
+    marginal: Tensor  # (B, N), the mass that the potential asks for
+
+    def apply(self, features: Tensor) -> Tensor:
+        return scaled(self.kernel.apply(self.other_scaling, features), self.scaling)
+
+    def directions(self) -> Tensor:
+        """Return the gradient of the entropic cost in this cloud's points."""
+        return scaled(self.kernel.directions(self.other_scaling), self.scaling)
+
+
+class Plan:
+    """plan_ij = a_i b_j exp((f_i + g_j - C_ij) / eps), never built. Its rows' sums are exact.
+
+    Attributes:
+        dtype: That of its kernel.
+        dual: The entropic cost, with an error of second order in the marginals'.
+        length: The mass moved, times its cost.
+        factor: What undoes the entropy's shrinking of an unbalanced plan, or else 1.
+        price: That of the mass that this multiple of the plan makes and destroys.
+        cost: factor * length + price. For the distance, it is an upper bound on W1.
+    """
+
+    def __init__(self, problem: Transport, state: State, kernel: Kernel, dtype: torch.dtype):
+        self.problem, self.dtype, scalars = problem, dtype, state.scalars
+        self.eps, self.mass, self.dual = scalars.eps, scalars.mass, scalars.dual
+        self.length, self.factor, self.price = scalars.length, scalars.factor, scalars.price
+        self.cost, self.n_iters = scalars.cost, state.counters.n_iters
+        self._scalars, self._columns, self._phase = scalars, state.columns, state.exchange.request
+        rows = state.rows
+        self.rows = Side(
+            kernel, rows.scaling, state.exchange.scaling, rows.potential, rows.marginal
+        )
+
+    @cached_property
+    def columns(self) -> Side:
+        kernel, scaling, other_scaling, *_ = self.rows
+        return Side(
+            kernel.T, other_scaling, scaling, self._columns.potential, self._columns.marginal
+        )
+
+    @property
+    def converged(self) -> Tensor:
+        return self._phase == CONVERGED
+
+    def eps_gradient(self) -> Tensor:
+        """Return the derivative of `dual` in eps: the plan's relative entropy."""
+        scalars = self._scalars
+        return (scalars.potential_mass - self.length) / self.eps - self.mass + scalars.given_mass

@@ -1,0 +1,143 @@
+"""How far eps falls: to the caller's blur, or until the plan is sharp enough for its use.
+
+Without a blur, eps must be small beside the cost, and beside sigma or else nearly every segment.
+It is then sigma times a power of 2. So it scales with the data, and a small move of the points
+leaves it unchanged.
+"""
+
+import math
+
+from .._backends.protocol import MEASURED_BANDS
+from .._compiled import helper
+from .._compiled.primitives import (
+    BLOCK,
+    block,
+    exp,
+    floor,
+    load,
+    log,
+    maximum,
+    minimum,
+    read,
+    real,
+    sqrt,
+    total,
+    where,
+    write,
+)
+from .state import State
+
+# A segment is resolved if it is this many times longer than eps sqrt(D). The root is there
+# because distances concentrate: their spread is about their length over sqrt(D).
+RESOLVED_LENGTH = 50.0
+UNRESOLVED_MASS = 0.05
+EPS_PER_RADIUS = 1 / 24
+EPS_PER_REACH = 1 / 16
+# At this eps, zero potentials are a fair guess even for the farthest point.
+FIRST_EPS_PER_EXTENT = 1 / 16
+# In many dimensions the blur sends mass to partners that are far from each other too. On long
+# segments, noise cancels none of that, and it would take the value several percent above W1.
+CONCENTRATED_DIM, LONG_SIGMAS, EPS_PER_LONG_LENGTH = 32, 10.0, 1 / 40
+# Clouds that simple tests cannot tell apart by this share of their radius may be near copies.
+NEAR_COPY = 1e-4
+LOG_2 = math.log(2)
+# The measured bands of a segment: all of it, enough to count as moving, and enough to be resolved.
+WHOLE, MOVING, RESOLVED = range(MEASURED_BANDS)
+
+
+@helper
+def first_eps(state: State, problem: int) -> float:
+    scales, blur = state.problem.scales, read(state.goal.blur, problem)
+    eps = FIRST_EPS_PER_EXTENT * maximum(read(scales.radius, problem), read(scales.extent, problem))
+    return where(blur > 0, maximum(eps, blur), _round_down(state, problem, eps))  # type: ignore[no-any-return]
+
+
+@helper
+def shortcut_eps(state: State, problem: int) -> float:
+    """Return a small eps that is worth a short try before the whole descent, or else 0.
+
+    Near copies are matched at once at a tiny eps, but only slowly on the way there.
+    """
+    scales, blur = state.problem.scales, read(state.goal.blur, problem)
+    gap = read(scales.least_cost, problem) + read(scales.resolution, problem)
+    gap /= read(scales.mass, problem)
+    near = gap < NEAR_COPY * read(scales.radius, problem)
+    adaptive = where(near, _round_down(state, problem, gap / 4), 0.0)
+    return where(blur > 0, where(state.goal.warm, blur, 0.0), adaptive)  # type: ignore[no-any-return]
+
+
+@helper
+def wanted_eps(state: State, problem: int) -> float:
+    """Return where eps should end, in view of the measured plan."""
+    scales, wanted = state.problem.scales, read(state.goal.blur, problem)
+    if wanted == 0:
+        eps, sigma = read(state.scalars.eps, problem), read(state.goal.sigma, problem)
+        cost = read(state.scalars.cost, problem)
+        length = cost / read(scales.mass, problem)
+        wanted = minimum(_coarsest_eps(state, problem), state.goal.eps_per_cost * length)
+        if (state.problem.dim >= CONCENTRATED_DIM) & (length > LONG_SIGMAS * sigma):
+            wanted = minimum(wanted, EPS_PER_LONG_LENGTH * length)
+        if _may_hide_detail(state, problem) & (eps <= wanted):
+            unresolved = _unresolved_share(state, problem)
+            if unresolved > UNRESOLVED_MASS:
+                wanted = maximum(eps / where(unresolved > 4 * UNRESOLVED_MASS, 4, 2), sigma / 2)
+        distinct = cost > read(scales.resolution, problem)
+        wanted = where(distinct, _round_down(state, problem, wanted), eps)
+    return wanted  # type: ignore[no-any-return]
+
+
+@helper
+def reached(eps: float, wanted: float) -> bool:
+    """The powers of 2 come from `exp`, and are off in their last digits."""
+    return eps <= wanted + 1e-9 * wanted
+
+
+@helper
+def set_measured_bands(state: State, problem: int) -> None:
+    """A band of width 0 costs the kernel nothing."""
+    scales, widths = state.problem.scales, state.exchange.bands.width
+    needed = real((read(state.goal.blur, problem) == 0) & _may_hide_detail(state, problem))
+    moving = read(scales.resolution, problem) / read(scales.mass, problem)
+    resolved = RESOLVED_LENGTH * sqrt(real(state.problem.dim)) * read(state.scalars.eps, problem)
+    write(widths, problem * MEASURED_BANDS + WHOLE, 4 * read(scales.extent, problem))
+    write(widths, problem * MEASURED_BANDS + MOVING, needed * moving)
+    write(widths, problem * MEASURED_BANDS + RESOLVED, needed * resolved)
+
+
+@helper
+def measured_length(state: State, problem: int, band: int) -> float:
+    length, n = real(0), state.problem.n
+    for start in range(0, n, BLOCK):
+        i, in_band = block(problem, n, start), block(problem * MEASURED_BANDS + band, n, start)
+        length += total(load(state.rows.scaling, i) * load(state.exchange.lengths, in_band), i)
+    return length  # type: ignore[no-any-return]
+
+
+@helper
+def _coarsest_eps(state: State, problem: int) -> float:
+    coarsest = EPS_PER_RADIUS * read(state.problem.scales.radius, problem)
+    reach = read(state.problem.reach, problem)
+    return where(reach > 0, minimum(coarsest, EPS_PER_REACH * reach), coarsest)  # type: ignore[no-any-return]
+
+
+@helper
+def _may_hide_detail(state: State, problem: int) -> bool:
+    """The cost cannot show structure much finer than eps, but those points' gradients need it."""
+    eps, sigma = read(state.scalars.eps, problem), read(state.goal.sigma, problem)
+    return reached(eps, _coarsest_eps(state, problem)) & (1.5 * eps > sigma)  # type: ignore[no-any-return]
+
+
+@helper
+def _unresolved_share(state: State, problem: int) -> float:
+    """The share that moves at all, each part counted by how far it falls short of resolved."""
+    widths, first = state.exchange.bands.width, problem * MEASURED_BANDS
+    moving = measured_length(state, problem, MOVING) / read(widths, first + MOVING)
+    resolved = measured_length(state, problem, RESOLVED) / read(widths, first + RESOLVED)
+    return (moving - resolved) / read(state.problem.scales.mass, problem)  # type: ignore[no-any-return]
+
+
+@helper
+def _round_down(state: State, problem: int, eps: float) -> float:
+    sigma = read(state.goal.sigma, problem)
+    unit = where(sigma > 0, sigma, read(state.problem.scales.radius, problem))
+    return unit * exp(LOG_2 * floor(log(eps / unit) / LOG_2 + 1e-9))  # type: ignore[no-any-return]

@@ -1,0 +1,204 @@
+"""A transport problem, and the sizes that the solver measures its progress by."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._backends.protocol import DISTANCE, Backend, Cost, Pairs
+from .._compiled import helper, program
+from .._compiled.primitives import (
+    BLOCK,
+    Pointer,
+    absolute,
+    block,
+    exp,
+    gather,
+    indices,
+    largest,
+    load,
+    maximum,
+    minimum,
+    read,
+    real,
+    running_total,
+    store,
+    total,
+    where,
+    write,
+)
+from .._sampling import OFFSET, row_total, search
+from .._tensors import norms, take, weighted_sum, zeros
+
+ORIGIN_SAMPLE = 64
+
+
+class Scales(NamedTuple):
+    """(B, 1). Distances are from the problem's origin."""
+
+    mass: Tensor  # the mean of the two clouds'
+    radius: Tensor  # the mean distance, or 1 where all points are at the origin
+    extent: Tensor  # the largest
+    resolution: Tensor  # the cost below which the clouds count as equal
+    least_cost: Tensor  # a lower bound on W1, from the means and the mean distances
+
+
+class _Centred(NamedTuple):
+    points: Tensor
+    origin: Tensor
+    weights: Tensor
+    signed_weights: Tensor
+
+
+@dataclass
+class Transport:
+    """Move the weights a on the points x to the weights b on the points y.
+
+    All is finite, and no square of a coordinate overflows. A point of weight zero lies on one that
+    has weight. Without `reach`, the weights sum to 1.
+    """
+
+    x: Tensor  # (B, N, D)
+    y: Tensor  # (B, M, D)
+    a: Tensor  # (B, N)
+    b: Tensor  # (B, M)
+    reach: Tensor | None  # (B, 1)
+    backend: Backend
+    dtype: torch.dtype  # the least precision for the pairwise work
+    cost: Cost = Cost(DISTANCE)  # noqa: RUF009
+
+    @property
+    def origin(self) -> Tensor:
+        """A point (B, 1, D) near the mean, which itself can be far from every point."""
+        return self._centred.origin
+
+    @property
+    def weights(self) -> Tensor:
+        """a and then b."""
+        return self._centred.weights
+
+    @property
+    def signed_weights(self) -> Tensor:
+        """a and then -b."""
+        return self._centred.signed_weights
+
+    @property
+    def scales(self) -> Scales:
+        return self._measured[0]
+
+    @property
+    def y_costs(self) -> Tensor:
+        return self._measured[1]
+
+    @cached_property
+    def pairs(self) -> Pairs:
+        return self.backend.pairs(self.x, self.y, self.cost)
+
+    def centred(self, dtype: torch.dtype) -> Tensor:
+        """Return x and then y, around the origin."""
+        points = self._centred.points
+        if points.dtype.itemsize >= dtype.itemsize:
+            return points.to(dtype)
+        return torch.cat([self.x, self.y], 1).to(dtype).sub_(self.origin)
+
+    def mean_gap(self, dtype: torch.dtype) -> Tensor:
+        """Return the mean of x less that of y, (B, 1, D)."""
+        return weighted_sum(self.centred(dtype), self.signed_weights)
+
+    @cached_property
+    def _centred(self) -> _Centred:
+        points, weights = torch.cat([self.x, self.y], 1), torch.cat([self.a, self.b], 1)
+        (problems, size), n = weights.shape, self.a.shape[1]
+        signed, ends = torch.empty_like(weights), torch.empty_like(weights)
+        picked = weights.new_empty((problems, ORIGIN_SAMPLE), dtype=torch.int64)
+        _sample(self.backend.triton, problems, size, n, size, weights, signed, ends, picked)
+        sample = take(points, picked)
+        nearest = norms(sample - sample.mean(1, keepdim=True)).argmin(1, keepdim=True)
+        origin = take(points, picked.gather(1, nearest))
+        return _Centred(points.sub_(origin), origin, weights, signed)
+
+    @cached_property
+    def _measured(self) -> tuple[Scales, Tensor]:
+        (problems, size), n = self.weights.shape, self.a.shape[1]
+        scales, y_costs = zeros(Scales, self.a, 1), torch.empty_like(self.b)
+        points = self._centred.points
+        distances, gap = norms(points).double(), norms(self.mean_gap(points.dtype)).double()
+        reach = torch.full_like(gap, torch.inf) if self.reach is None else self.reach
+        inputs = self.signed_weights, distances, gap, reach
+        _measure(self.backend.triton, problems, size, n, size, *inputs, scales, y_costs)
+        return scales, y_costs
+
+
+@program
+def _sample(
+    problem: int, n: int, size: int, weights: Pointer, signed: Pointer, ends: Pointer, out: Pointer
+) -> None:
+    """Pick points by weight, and as many from each cloud even if their masses differ."""
+    whole, x_mass, passed = row_total(weights, problem, size), real(0), real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        weight, in_x = load(weights, j), indices(start) < n
+        store(signed, j, where(in_x, weight, -weight))
+        x_mass += total(where(in_x, weight, 0.0), j)
+    y_mass = maximum(whole - x_mass, 1e-12 * whole)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        shares = load(weights, j) / where(indices(start) < n, x_mass, y_mass)
+        store(ends, j, passed + running_total(shares, j))
+        passed += total(shares, j)
+    for start in range(0, ORIGIN_SAMPLE, BLOCK):
+        j = block(problem, ORIGIN_SAMPLE, start)
+        levels = (real(indices(start)) + OFFSET) * (passed / ORIGIN_SAMPLE)
+        store(out, j, search(ends, problem, size, levels, start, j))
+
+
+@program
+def _measure(
+    problem: int,
+    n: int,
+    size: int,
+    signed: Pointer,
+    distances: Pointer,
+    mean_gap: Pointer,
+    reach: Pointer,
+    scales: Scales,
+    y_costs: Pointer,
+) -> None:
+    whole, moment, radial_gap, extent = real(0), real(0), real(0), real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        weight, distance = load(signed, j), load(distances, j)
+        whole += total(absolute(weight), j)
+        moment += total(absolute(weight) * distance, j)
+        radial_gap += total(weight * distance, j)
+        extent = maximum(extent, largest(distance, j))
+    for start in range(0, size - n, BLOCK):
+        j = block(problem, size - n, start)
+        store(y_costs, j, gather(distances, problem * size + n + indices(start), j))
+    radius = where(moment > 0, moment / whole, 1.0)
+    # An outlier must not raise the resolution, so it follows the median.
+    typical = minimum(_median(signed, distances, problem, size, extent), read(reach, problem))
+    write(scales.mass, problem, whole / 2)
+    write(scales.radius, problem, radius)
+    write(scales.extent, problem, extent)
+    write(scales.resolution, problem, whole / 2 * (1e-8 * typical + 1e-14 * radius))
+    write(scales.least_cost, problem, maximum(read(mean_gap, problem), absolute(radial_gap)))
+
+
+@helper
+def _median(signed: Pointer, distances: Pointer, problem: int, size: int, extent: float) -> float:
+    """Return the points' median distance, or up to a factor of 2 less, by bisecting its log."""
+    below, stride = real(-40), real(20)
+    for _ in range(6):
+        level, votes = extent * exp(below + stride), real(0)
+        for start in range(0, size, BLOCK):
+            j = block(problem, size, start)
+            vote = where(load(distances, j) > level, 1.0, -1.0)
+            votes += total(where(load(signed, j) != 0, vote, 0.0), j)
+        below = where(votes > 0, below + stride, below)
+        stride /= 2
+    return extent * exp(below)  # type: ignore[no-any-return]
