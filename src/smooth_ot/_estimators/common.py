@@ -65,11 +65,14 @@ class Request:
     tol: float = DEFAULT_TOL
     blur: Tensor | None = None
     reach: Tensor | None = None
+    # If a weight is zero and its gradient is wanted: the true places of the points of x and of y.
+    sites: tuple[Tensor, Tensor] | None = None
 
     def __getitem__(self, problems: Tensor) -> Request:
         """Return the request for some problems of the batch."""
         fields = {name: it[problems] for name, it in vars(self).items() if isinstance(it, Tensor)}
-        return replace(self, **fields)  # type: ignore[arg-type]
+        sites = self.sites and (self.sites[0][problems], self.sites[1][problems])
+        return replace(self, sites=sites, **fields)  # type: ignore[arg-type]
 
     @property
     def triton(self) -> bool:

@@ -33,6 +33,7 @@ def evaluate(
             options.draws,
             blur=None if options.blur is None else cleaned.in_units(options.blur),
             reach=None if options.reach is None else cleaned.in_units(options.reach),
+            sites=cleaned.sites() if wanted.a or wanted.b else None,
         )
         value, x, y, a, b, in_sigma = _estimate(cleaned.clouds, request, options, cleaned.smooth)
         a = cleaned.weights_gradient(a, False) if wanted.a and a is not None else None
@@ -91,11 +92,6 @@ def _estimate_alike(clouds: Clouds, request: Request, options: Options, smooth: 
     if options.estimator == "samples":
         return samples(problem, request, between)
     options.require_plan()
-    if request.wanted.a or request.wanted.b:
-        raise NotImplementedError(
-            'estimator="flux" has no gradient in x_weights or y_weights. '
-            'Use estimator="samples", or detach the weights.'
-        )
     return flux(problem, request)
 
 

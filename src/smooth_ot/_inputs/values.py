@@ -29,6 +29,8 @@ from .._tensors import dot
 SAFE_SIZE = 1e5
 # Beside a sigma this many times larger than the data, the unit follows sigma.
 WIDEST_NOISE = 1e9
+# A point of weight zero this many units away is padding, like one that holds NaN.
+FURTHEST_SITE = 1e12
 # What can be found in one cloud's weights, as bits. Those for y come after those for x.
 NEGATIVE, ALL_ZERO, IRREGULAR, Y_SHIFT = 1, 2, 4, 3
 BAD_SIGMA, SMOOTH = 64, 128
@@ -38,6 +40,7 @@ BAD_SIGMA, SMOOTH = 64, 128
 class Cleaned:
     """Without reach, the weights sum to 1. A point of weight zero lies on one that has weight."""
 
+    given: Clouds
     clouds: Clouds
     totals: Tensor  # (2, B, 1): the sums of the weights as they were given
     normalised: bool
@@ -53,12 +56,23 @@ class Cleaned:
     def from_units(self, lengths: Tensor) -> Tensor:
         return lengths if self.unit is None else lengths * self.unit
 
+    def sites(self) -> tuple[Tensor, Tensor] | None:
+        """Return the points' true places, if those of weight zero may have been moved."""
+        return None if self.unit is None else (self._sites(False)[0], self._sites(True)[0])
+
     def weights_gradient(self, gradient: Tensor, of_y: bool) -> Tensor:
-        """Undo the normalisation. A point of weight zero is absent, and gets zero."""
-        weights = self.clouds[2 + of_y]
+        """Undo the normalisation. A point that has no place is absent, and gets zero."""
         if self.normalised:
-            gradient = (gradient - dot(weights, gradient)) / self.totals[int(of_y)]
-        return self.from_units(gradient).where(weights > 0, 0)
+            gradient = (gradient - dot(self.clouds[2 + of_y], gradient)) / self.totals[int(of_y)]
+        if self.unit is None:
+            return gradient
+        return (gradient * self.unit).where(self._sites(of_y)[1], 0)
+
+    def _sites(self, of_y: bool) -> tuple[Tensor, Tensor]:
+        moved = self.clouds[of_y]
+        places = (self.given[of_y] * self.in_units(1.0)[..., None]).to(moved.dtype)
+        has_place = places.abs().amax(2) < FURTHEST_SITE
+        return places.where(has_place[..., None], moved), has_place
 
     def nan_where_invalid(self, result: Tensor) -> Tensor:
         if self.valid is None:
@@ -88,7 +102,7 @@ def clean(given: Clouds, sigma: Tensor, normalise: bool, triton: bool) -> Cleane
         _refuse(finding, sigma)
     smooth = [bool(finding & SMOOTH) for finding in findings]
     if not any(finding & (IRREGULAR | IRREGULAR << Y_SHIFT) for finding in findings):
-        return Cleaned(Clouds(x, y, a, b), totals, normalise, smooth)
+        return Cleaned(given, Clouds(x, y, a, b), totals, normalise, smooth)
 
     points = torch.cat([onto_heaviest(x, a), onto_heaviest(y, b)], 1)
     size = points.abs().amax((1, 2))[:, None].add(sigma, alpha=1 / WIDEST_NOISE)
@@ -98,7 +112,7 @@ def clean(given: Clouds, sigma: Tensor, normalise: bool, triton: bool) -> Cleane
     # With all its points in one place, a problem that is not valid is solved at once.
     points = (points.where(valid[..., None], 0) / unit[..., None]).to(x.dtype)
     clouds = Clouds(points[:, :n], points[:, n:], a.where(valid, 1 / n), b.where(valid, 1 / m))
-    return Cleaned(clouds, totals, normalise, smooth, unit, valid)
+    return Cleaned(given, clouds, totals, normalise, smooth, unit, valid)
 
 
 def onto_heaviest(values: Tensor, weights: Tensor) -> Tensor:
