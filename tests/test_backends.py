@@ -8,6 +8,7 @@ import torch
 
 from smooth_ot import _backends, smooth_wasserstein
 from smooth_ot._backends import PAIRS
+from smooth_ot._backends.cpu import segment_mean
 from smooth_ot._backends.protocol import (
     ANCHOR,
     DISTANCE,
@@ -112,7 +113,8 @@ def test_soft_maxima_match_dense_formulas(any_backend, dtype, cost, dim):
 
 
 @pytest.mark.parametrize(("dim", "spread"), [(2, 1), (40, 0.3), (40, 3)])
-def test_segment_means_match_the_dense_formula(any_backend, dim, spread):
+@pytest.mark.cpu_only
+def test_segment_means_match_the_dense_formula(dim, spread):
     points = spread * torch.randn(2, 70, dim)
     probes = points[:, :30] + torch.randn(2, 30, dim)
     ends = torch.randint(70, (2, 150, 2)) + torch.tensor([0, 70])[:, None, None]
@@ -124,7 +126,7 @@ def test_segment_means_match_the_dense_formula(any_backend, dim, spread):
     particles = starts.lerp(stops, fractions[..., None].double())
     weights = (h[:, None] - dense_costs(probes, particles, Cost(SQUARE))).softmax(-1)
     expected = weights @ torch.nn.functional.normalize(stops - starts, dim=-1)
-    found = pairs_on(any_backend, probes, points, Cost(SQUARE)).segment_mean(h, segments)
+    found = segment_mean(probes, points, h, segments)
     assert relative_error(found, expected) < 1e-3
 
 

@@ -1,6 +1,7 @@
 """What can be shown of a GPU without one, and what only CUDA can show."""
 
 import sys
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -28,6 +29,7 @@ from .simulated_device import DEVICE, OnDevice, SimulatedDevice
 
 HAS_CUDA = torch.cuda.is_available()
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs CUDA")
+device_context = nullcontext if HAS_CUDA else SimulatedDevice
 MAX_LAUNCHES, MAX_WAITS, MAX_NUMBERS_READ = 200, 4, 200
 
 
@@ -67,12 +69,20 @@ STEPS = {
 }
 
 
+@pytest.fixture
+def tf32():
+    """With it on, exact products take more launches, and float64 is a temptation."""
+    before, torch.backends.cuda.matmul.fp32_precision = (
+        torch.backends.cuda.matmul.fp32_precision,
+        "tf32",
+    )
+    yield
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@pytest.mark.usefixtures("tf32")
 @pytest.mark.parametrize("name", STEPS)
-@pytest.mark.parametrize("precision", ["ieee", "tf32"])
-def test_a_step_keeps_to_its_budget_and_gives_the_cpus_result(gpu, monkeypatch, name, precision):
-    if precision == "tf32" and name != "odd split and reach":
-        pytest.skip("only the dearest step is run both ways")
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+def test_a_step_keeps_to_its_budget_and_gives_the_cpus_result(gpu, name):
     loss, *shape = STEPS[name]
     assert_same_step(gpu, loss, *clouds(*shape))
     assert gpu.launches <= MAX_LAUNCHES, gpu.operations + gpu.kernels
@@ -105,11 +115,11 @@ def test_a_large_problem_is_queued_and_seldom_waited_for(gpu, monkeypatch, backe
     assert gpu.float64_products == 0
 
 
-@pytest.mark.parametrize("precision", ["ieee", "tf32"])
 @pytest.mark.parametrize("cached", [True, False])
-def test_the_torch_back_end_multiplies_no_float64(gpu, monkeypatch, request, cached, precision):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
-    if not cached:
+def test_the_torch_back_end_multiplies_no_float64(gpu, monkeypatch, request, cached):
+    if cached:
+        request.getfixturevalue("tf32")
+    else:
         request.getfixturevalue("streaming")
         monkeypatch.setattr(torch_backend, "GPU_TILE_ENTRIES", 2**19)
     loss = partial(smooth_wasserstein, sigma=0.5)
@@ -176,7 +186,7 @@ def first_use():
 
 
 def test_auto_picks_triton_once_it_agrees_with_torch(first_use):
-    with SimulatedDevice() if not HAS_CUDA else torch.no_grad():
+    with device_context():
         assert first_use()
 
 
@@ -189,9 +199,8 @@ def test_auto_falls_back_with_one_warning_that_names_the_cause(
     else:
         source = triton_pairs._source
         monkeypatch.setattr(triton_pairs, "_source", lambda x, *rest: source(1.05 * x, *rest))
-    with SimulatedDevice() if not HAS_CUDA else torch.no_grad():
-        with pytest.warns(RuntimeWarning, match=cause) as caught:
-            choices = first_use(), first_use()
+    with device_context(), pytest.warns(RuntimeWarning, match=cause) as caught:
+        choices = first_use(), first_use()
     assert (choices, len(caught)) == ((False, False), 1)
 
 

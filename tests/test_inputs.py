@@ -276,8 +276,6 @@ def test_second_derivatives_are_refused(loss):
 
 def test_other_missing_derivatives_are_refused():
     x, y = clouds()
-    with pytest.raises(NotImplementedError, match='Use estimator="samples"'):
-        smooth_wasserstein(x, y, 0.2, x_weights=torch.rand(20, requires_grad=True))
     with pytest.raises(NotImplementedError, match="no gradient in blur"):
         sinkhorn_divergence(x, y, torch.tensor(0.2, requires_grad=True))
     with pytest.raises(NotImplementedError, match="forward-mode"):

@@ -6,6 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from smooth_ot._backends.cpu import sweeps
+from smooth_ot._backends.keops import pip_toolkit
+from smooth_ot._compiled.launch import digest
+from smooth_ot._solver.advance import advance_to_the_end
+
 from .helpers import ROOT, output_of, start_python
 
 USE_KEOPS = """
@@ -61,21 +66,42 @@ def test_a_broken_keops_is_named_and_auto_still_works(fault, cause, tmp_path):
                 pickle.write_bytes(b"")
     output = output_of(start_python("-c", code, env=env))
     assert "auto 5.0 False" in output
+    assert "RuntimeWarning: Large problems on cpu run on torch" in output
     assert cause in output
     assert 'backend="torch"' in output
 
 
-def test_compiled_code_runs_where_no_cache_can_be_written():
+def test_compiled_code_runs_where_no_cache_can_be_written_and_the_callers_jit_is_off():
     code = """
-import numpy as np
-from smooth_ot._sampling import _quantiles, quantiles
-print(quantiles(np.array([[1.0, 0, 3]]), 4, np.array([0.5])), _quantiles._entry.stats.cache_path)
+import torch
+from smooth_ot._estimators.slots import allot_by_weight, new_slots
+weights = torch.tensor([[1.0, 0, 3]], dtype=torch.float64)
+slots = new_slots(weights, 6)
+allot_by_weight(False, 1, 6, weights, slots)
+print(slots.owner.tolist(), allot_by_weight._on_cpu._entry.stats.cache_path)
 """
     env = {
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
         "NUMBA_CACHE_DIR": os.path.join(os.devnull, "cache"),
+        "NUMBA_DISABLE_JIT": "1",
     }
-    assert output_of(start_python("-c", code, env=env)) == "[[0 2 2 2]] None\n"
+    assert output_of(start_python("-c", code, env=env)) == "[[0, 0, 2, 2, 2, 2]] None\n"
+
+
+def test_the_compiled_cache_follows_a_constant_from_another_file(monkeypatch):
+    before = digest(advance_to_the_end.body)
+    monkeypatch.setattr(sweeps, "ANCHOR", 64)
+    assert digest(advance_to_the_end.body) != before
+
+
+def test_a_system_nvrtc_without_headers_is_no_toolkit(monkeypatch, tmp_path):
+    monkeypatch.setattr(pip_toolkit, "find_library", lambda name: "libnvrtc.so.13")
+    monkeypatch.setattr(pip_toolkit, "ROOT_VARIABLES", ())
+    monkeypatch.setattr(pip_toolkit, "ROOTS", [tmp_path])
+    assert not pip_toolkit._system_has_toolkit()
+    (tmp_path / "include").mkdir()
+    (tmp_path / "include/nvrtc.h").touch()
+    assert pip_toolkit._system_has_toolkit()
 
 
 def test_two_processes_may_compile_at_once(tmp_path):

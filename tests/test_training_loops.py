@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 
 from smooth_ot import SmoothWassersteinLoss, sinkhorn_divergence, smooth_wasserstein
+from smooth_ot._evaluation.options import Options
 
 from .helpers import clouds, relative_error, seeded, value_and_gradient
 
@@ -111,6 +112,46 @@ def test_func_grad_is_backward(any_loss):
     each = seeded(torch.vmap(torch.func.grad(any_loss), randomness="different"), x, y)
     expected = seeded(value_and_gradient, any_loss, x, y, batched=True, reduction="sum")[1]
     torch.testing.assert_close(each, expected)
+
+
+@pytest.mark.parametrize("transform", ["grad", "vmap"])
+def test_torch_func_compiles(transform):
+    x, y = clouds(dim=5, batch=(3,))
+    loss = partial(sinkhorn_divergence, y=y[0], blur=0.2)
+    function, x = (torch.vmap(loss), x) if transform == "vmap" else (torch.func.grad(loss), x[0])
+    compiled = torch.compile(lambda x: function(x), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x), function(x))
+    if transform == "vmap":
+        torch.testing.assert_close(value_and_gradient(compiled, x), value_and_gradient(function, x))
+
+
+def test_the_operator_passes_torchs_checks():
+    x, y = clouds(dim=5, batch=(2,))
+    a, b, sigma = (torch.rand(2, size, dtype=torch.float64) for size in (20, 15, 1))
+    tensors = x.requires_grad_(), y, a, b, sigma, torch.ones(2, 1, dtype=torch.int64)
+    wanted = [True, False, False, False, False]
+    results = torch.library.opcheck(
+        torch.ops.smooth_ot.evaluate.default, (*tensors, wanted, *Options().plain())
+    )
+    assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_the_default_dtype_does_not_matter(loss, dtype):
+    x, y = clouds()
+    expected = value_and_gradient(loss, x, y)
+    torch.set_default_dtype(dtype)
+    try:
+        found = value_and_gradient(loss, x, y)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_a_fixed_sigma_is_never_rounded():
+    criterion = SmoothWassersteinLoss(torch.tensor(1))
+    criterion.sigma = 1e-9 / 3
+    assert nn.Sequential(criterion).half()[0].sigma.item() == 1e-9 / 3
 
 
 def test_split_maps_too():

@@ -79,7 +79,9 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 def weighted_sum(points: Tensor, weights: Tensor) -> Tensor:
     """Return (B, 1, D)."""
-    return matmul(weights.to(points.dtype)[:, None], points)
+    if rounds_products(points):
+        return scaled(points, weights).sum(1, keepdim=True)
+    return weights.to(points.dtype)[:, None] @ points
 
 
 def take(values: Tensor, index: Tensor) -> Tensor:

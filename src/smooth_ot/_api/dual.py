@@ -7,7 +7,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .._estimators.noise import from_gaussian
+from .._estimators.noise import SCALES, from_uniform_
 from .._evaluation.options import Options
 from .._inputs import (
     ArrayLike,
@@ -19,6 +19,7 @@ from .._inputs import (
     input_device,
     to_output,
 )
+from .._tensors import send
 
 
 def dual_loss(
@@ -51,8 +52,10 @@ def dual_loss(
         check_sigma(sigma)
     points = torch.cat([clouds.x, clouds.y], 1).expand(draws, -1, -1)
     source = points.device if generator is None else generator.device
-    normals = torch.randn(points.shape, generator=generator, dtype=points.dtype, device=source)
-    z = from_gaussian(normals, noise).to(points.device)
+    # Never quite -1 or 1, whose quantiles are infinite.
+    edge, uniform = 1 - 2**-23, torch.empty_like(points, device=source)
+    z = SCALES[noise] * from_uniform_(uniform.uniform_(-edge, edge, generator=generator), noise)
+    z = send(z, points.device)
     noisy = (points + as_sigma(sigma, clouds.x).to(z.dtype) * z).reshape(-1, *shape)
     values = critic(to_output(noisy, input_device(x, y)))
     if values.numel() != len(noisy):

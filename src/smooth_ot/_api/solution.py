@@ -20,10 +20,10 @@ from .._inputs import (
     as_sigma,
     as_tensor,
     input_device,
-    onto_heaviest,
     to_output,
 )
 from .._solver import Critic, Plan, Schedule, Side, Transport, solve
+from .._tensors import take
 
 
 class Solution:
@@ -156,4 +156,5 @@ def _start(init: Solution | ArrayLike, cleaned: Cleaned) -> Tensor:
     g = as_tensor("init", init.g if isinstance(init, Solution) else init, None).detach().to(b)
     if g.numel() != b.numel():
         raise ValueError(f"init has {g.numel()} potentials and y has {b.numel()} points. Omit it.")
-    return cleaned.in_units(onto_heaviest(g.nan_to_num(0, 0, 0).reshape(*b.shape, 1), b)[..., 0])
+    g = g.nan_to_num(0, 0, 0).reshape(b.shape)
+    return cleaned.in_units(take(g, cleaned.y_places))

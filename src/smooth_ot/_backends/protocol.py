@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 
 from .._compiled import helper
-from .._tensors import normalise_, take
 
 LOG2_E = math.log2(math.e)
 # Kernel entries stop at 2 to this power. No sum is then zero, and no product with a scaling is
@@ -91,11 +90,6 @@ class Segments(NamedTuple):
     fractions: Tensor  # (B, P): how far along it the particle is, in the points' dtype
     lengths: Tensor  # (B, P)
 
-    def particles(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        """Return their positions and their unit directions."""
-        starts, stops = take(points, self.ends).unbind(2)
-        return starts.lerp(stops, self.fractions[..., None]), normalise_(stops - starts)
-
 
 class Kernel(ABC):
     """The kernel that an `Exchange` describes, as of its last ANCHOR. Scalings `v` are (B, M)."""
@@ -152,14 +146,12 @@ class Pairs(ABC):
     def mean(self, h: Tensor, values: Tensor) -> Tensor:
         """Return the mean of `values` (B, M, F) with those terms as weights."""
 
-    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
-        """Return the `mean` of their directions, over particles on segments of y."""
-        positions, directions = segments.particles(self.y)
-        return type(self)(self.x, positions, self.cost).mean(h, directions)
-
 
 class Backend(NamedTuple):
     pairs: Callable[[Tensor, Tensor, Cost], Pairs]
     # Whether Triton runs the programs. If not, numba does, and all but the pairs is on the host,
     # where reading a tensor waits for nothing.
     triton: bool
+    # For Gaussian noise, a quicker way than `Pairs.mean` to the mean direction of particles:
+    # segment_mean(probes, points, h, segments).
+    segment_mean: Callable[[Tensor, Tensor, Tensor, Segments], Tensor] | None = None

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .protocol import Band, Cost, Exchange, Kernel, Pairs, Segments
+from .protocol import Band, Cost, Exchange, Kernel, Pairs
 
 
 def _call_on(device: torch.device, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -69,6 +69,3 @@ class RemotePairs(Pairs):
 
     def mean(self, h: Tensor, values: Tensor) -> Any:
         return _call_on(self._device, self._pairs.mean, h, values)
-
-    def segment_mean(self, h: Tensor, segments: Segments) -> Any:
-        return _call_on(self._device, self._pairs.segment_mean, h, segments)

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._tensors import divide
-from .protocol import ANCHOR, MEASURE, SWEEP, Band, Cost, Exchange, Kernel, Pairs, Segments
+from .protocol import ANCHOR, MEASURE, SWEEP, Backend, Band, Cost, Exchange, Kernel, Pairs, Segments
 
 
 def all_gather(own: Tensor, group: dist.ProcessGroup) -> list[Tensor]:
@@ -158,5 +159,14 @@ class ShardedPairs(Pairs):
     def mean(self, h: Tensor, values: Tensor) -> Tensor:
         return self._share.join(self._own.mean(h, values))
 
-    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
-        return self._share.join(self._own.segment_mean(h, segments))
+
+def sharded(backend: Backend, group: dist.ProcessGroup) -> Backend:
+    whole = backend.segment_mean
+
+    def segment_mean(probes: Tensor, points: Tensor, h: Tensor, segments: Segments) -> Tensor:
+        assert whole is not None
+        share = _Share(probes, group)
+        return share.join(whole(share.of_points(probes), points, h, segments))
+
+    pairs = partial(ShardedPairs, backend.pairs, group)
+    return Backend(pairs, backend.triton, whole and segment_mean)

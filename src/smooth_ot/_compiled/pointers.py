@@ -19,7 +19,8 @@ register_model(_Pointer)(models.PointerModel)
 
 @typeof_impl.register(Tensor)
 def _typeof(tensor: Tensor, context: Any) -> _Pointer:
-    return _Pointer(getattr(types, str(tensor.dtype).removeprefix("torch.")))  # type: ignore[no-untyped-call]
+    name = str(tensor.dtype).removeprefix("torch.").replace("bool", "uint8")
+    return _Pointer(getattr(types, name))  # type: ignore[no-untyped-call]
 
 
 @unbox(_Pointer)  # type: ignore[untyped-decorator]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._solver import Plan, Schedule, Side, Transport, solve, solve_against_itself
+from .._solver import Critic, Plan, Schedule, Side, Transport, solve, solve_against_itself
 from .._tensors import divide
 from .common import Estimate, Request
 
@@ -22,6 +22,7 @@ class _SelfTerm(NamedTuple):
 
     value: Tensor
     potential: Tensor
+    potential_at_sites: Tensor
     points_gradient: Tensor | None  # of half of it
     eps_gradient: Tensor | float
 
@@ -44,10 +45,22 @@ def divergence(problem: Transport, request: Request) -> Estimate:
     near_copies = (scales.least_cost <= NEAR_COPY * eps * scales.mass).view(-1).tolist()
     dtype = torch.float64 if any(near_copies) or request.tol < 1e-4 else problem.dtype
 
+    def at_sites(plan: Plan, of_y: bool, reverse: bool) -> Tensor:
+        """Return a potential, with the points of weight zero in their true places."""
+        potential = plan.columns.potential if reverse else plan.rows.potential
+        if request.sites is None or not wanted[2 + of_y]:
+            return potential
+        extended = Critic.of(plan, plan.dtype, reverse).values(request.sites[of_y])
+        damping = 1 if problem.reach is None else problem.reach / (problem.reach + eps)
+        return potential.where((problem.b if of_y else problem.a) > 0, damping * extended)
+
     def self_term(of_y: bool) -> _SelfTerm:
         own = solve_against_itself(problem, of_y, eps, dtype, measured=wants_eps)
         directions = own.rows.directions() if wanted[of_y] else None
-        return _SelfTerm(own.dual, own.rows.potential, directions, wants_eps and own.eps_gradient())
+        in_eps = wants_eps and own.eps_gradient()
+        return _SelfTerm(
+            own.dual, own.rows.potential, at_sites(own, of_y, False), directions, in_eps
+        )
 
     own_x, own_y = self_term(False), self_term(True)
     self_terms = own_x.value.lerp(own_y.value, 0.5)
@@ -59,12 +72,11 @@ def divergence(problem: Transport, request: Request) -> Estimate:
     def in_points(side: Side, own: _SelfTerm) -> Tensor | None:
         return None if own.points_gradient is None else side.directions() - own.points_gradient
 
-    def in_weights(side: Side, own: _SelfTerm) -> Tensor:
+    def in_weights(of_y: bool, own: _SelfTerm) -> Tensor:
+        across, within = at_sites(plan, of_y, of_y), own.potential_at_sites
         if (reach := problem.reach) is None:
-            return side.potential - own.potential
-        return (reach + eps) * (
-            (-own.potential / reach).expm1() - (-side.potential / reach).expm1()
-        )
+            return across - within
+        return (reach + eps) * ((-within / reach).expm1() - (-across / reach).expm1())
 
     in_sigma = torch.zeros_like(eps) if wanted.sigma else None
     if wants_eps:  # an adaptive eps is proportional to sigma
@@ -74,7 +86,7 @@ def divergence(problem: Transport, request: Request) -> Estimate:
         (plan.dual - self_terms).relu_(),
         in_points(plan.rows, own_x),
         in_points(plan.columns, own_y) if wanted.y else None,
-        in_weights(plan.rows, own_x) if wanted.a else None,
-        in_weights(plan.columns, own_y) if wanted.b else None,
+        in_weights(False, own_x) if wanted.a else None,
+        in_weights(True, own_y) if wanted.b else None,
         in_sigma,
     )

@@ -24,15 +24,16 @@ LAWS = {
     # The wall is steep and not sheer, so that a probe with nothing in range has a nearest particle.
     "uniform": Cost(RAMP, 1000.0, math.sqrt(3)),
 }
+SCALES = {"gaussian": math.sqrt(2), "laplace": 1 / math.sqrt(2), "uniform": math.sqrt(3)}
 
 
-def from_gaussian(normals: Tensor, name: str) -> Tensor:
-    """Carry standard normal numbers to the same quantiles of another law of variance 1."""
+def from_uniform_(uniform: Tensor, name: str) -> Tensor:
+    """Carry numbers in (-1, 1) to the same quantiles of a law, over its entry in `SCALES`."""
     if name == "uniform":
-        return math.sqrt(3) * torch.erf(normals / math.sqrt(2))
+        return uniform
     if name == "laplace":
-        return (torch.erfc(normals.abs() / math.sqrt(2)).log() / math.sqrt(2)).copysign(normals)
-    return normals
+        return uniform.abs().neg_().log1p_().copysign_(uniform)
+    return uniform.erfinv_()
 
 
 class Noise:
@@ -53,8 +54,9 @@ class Noise:
         # Always float32: it is faster, and a change of working precision keeps the same draws.
         drawn = like.new_empty((problems, 1, size), dtype=torch.float32)
         signs = like.new_empty(problems, 2, 1, dim)
-        _draw(self._triton, problems, size, self.seeds, self.new_stream(), size, drawn, dim, signs)
-        drawn = from_gaussian(drawn.erfinv_().mul_(math.sqrt(2)), self._name)
+        inputs = self.seeds, self.new_stream(), SCALES[self._name]
+        _draw(self._triton, problems, size, *inputs, size, drawn, dim, signs)
+        drawn = from_uniform_(drawn, self._name)
         vectors = like.new_empty(problems, 2, (number + 1) // 2, dim)
         torch.mul(drawn.unfold(2, dim, stride), signs, out=vectors)
         return vectors.flatten(1, 2)[:, :number]
@@ -62,14 +64,21 @@ class Noise:
 
 @program
 def _draw(
-    problem: int, seeds: Pointer, stream: int, size: int, out: Pointer, dim: int, signs: Pointer
+    problem: int,
+    seeds: Pointer,
+    stream: int,
+    scale: float,
+    size: int,
+    out: Pointer,
+    dim: int,
+    signs: Pointer,
 ) -> None:
-    """Draw from the odd multiples of 2^-24 in (-1, 1), and draw signs and their opposites."""
+    """Draw from the odd multiples of 2^-24 in (-1, 1), and for each axis draw +scale or -scale."""
     seed = read(seeds, problem)
     for start in range(0, size, BLOCK):
         whole = floor(2.0**24 * random_uniform(seed, stream, dim + indices(start)))
         store(out, block(problem, size, start), (2 * whole + 1) / 2.0**24 - 1)
     for start in range(0, dim, BLOCK):
-        sign = where(random_uniform(seed, stream, indices(start)) < 0.5, 1.0, -1.0)
+        sign = where(random_uniform(seed, stream, indices(start)) < 0.5, scale, -scale)
         store(signs, block(2 * problem, dim, start), sign)
         store(signs, block(2 * problem + 1, dim, start), -sign)

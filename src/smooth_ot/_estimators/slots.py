@@ -40,7 +40,7 @@ def new_slots(weights: Tensor, number: int) -> Slots:
 
 @helper
 def allot(problem: int, weights: Pointer, importance: Pointer, row: int, slots: Slots) -> None:
-    """Give each point with weight a slot, and share out the rest: half evenly, half by importance."""
+    """Give each point with weight a slot. Share the rest half evenly, and half by importance."""
     size, present, whole = slots.size, real(0), row_total(importance, row, slots.size)
     for start in range(0, size, BLOCK):
         i = block(problem, size, start)

@@ -102,8 +102,17 @@ class _Traced(torch.autograd.Function):
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(*inputs: Any) -> Outputs:
-        return tuple(torch.ops.smooth_ot.evaluate(*inputs[:-1], *inputs[-1]))
+    def forward(
+        x: Tensor,
+        y: Tensor,
+        a: Tensor,
+        b: Tensor,
+        sigma: Tensor,
+        seeds: Tensor,
+        wanted: Any,
+        plain: Any,
+    ) -> Outputs:
+        return tuple(torch.ops.smooth_ot.evaluate(x, y, a, b, sigma, seeds, wanted, *plain))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:

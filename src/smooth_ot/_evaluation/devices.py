@@ -12,10 +12,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._backends import PAIRS, keops_or_torch_pairs, load_triton, triton_pairs
+from .._backends import PAIRS, keops_or_torch_pairs, load_triton
+from .._backends.cpu import segment_mean
 from .._backends.protocol import Backend
 from .._backends.remote import RemotePairs
-from .._backends.sharded import ShardedPairs
+from .._backends.sharded import sharded
 from .._errors import BackendError
 from .._estimators.common import Clouds
 from .._inputs import Cleaned, clean
@@ -50,15 +51,19 @@ def select(
     if name == "triton":
         load_triton().check(device)
     triton = name == "triton" or (not on_host and _trusts_triton(device))
-    automatic = triton_pairs if triton else PAIRS["numba"] if on_host else keops_or_torch_pairs
-    pairs = PAIRS.get(name, automatic)
+    if triton:
+        backend = Backend(PAIRS.get(name, PAIRS["triton"]), True)
+    elif on_host and name in ("auto", "numba"):
+        backend = Backend(PAIRS["numba"], False, segment_mean)
+    else:
+        backend = Backend(PAIRS.get(name, keops_or_torch_pairs), False)
     if group is not None:
         if name == "numba" and device.type != "cpu":
             raise ValueError('backend="numba" shares only CPU tensors. Use backend="auto".')
-        pairs = partial(ShardedPairs, pairs, group)
-    if triton or on_host:
-        return device if triton else CPU, Backend(pairs, triton)
-    return CPU, Backend(partial(RemotePairs, pairs, device), False)
+        backend = sharded(backend, group)
+    if not (triton or on_host):
+        backend = Backend(partial(RemotePairs, backend.pairs, device), False)
+    return device if triton else CPU, backend
 
 
 @cache

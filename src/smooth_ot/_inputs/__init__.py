@@ -16,7 +16,7 @@ from .shapes import (
     input_device,
     to_output,
 )
-from .values import Cleaned, check_sigma, clean, onto_heaviest
+from .values import Cleaned, check_sigma, clean
 
 __all__ = [
     "WITHOUT_FLOAT64",
@@ -32,7 +32,6 @@ __all__ = [
     "from_first_rank",
     "gather_clouds",
     "input_device",
-    "onto_heaviest",
     "random_integers",
     "to_output",
 ]

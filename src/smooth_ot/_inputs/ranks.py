@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._backends.sharded import all_gather
 from .._estimators.common import Clouds
-from .shapes import Inputs, as_shards, as_sigma, finish
+from .shapes import Inputs, as_shards, as_sigma, refuse_empty
 
 
 def gather_clouds(inputs: Inputs, sigma: float | Tensor, group: dist.ProcessGroup) -> Clouds:
@@ -34,7 +34,10 @@ def gather_clouds(inputs: Inputs, sigma: float | Tensor, group: dist.ProcessGrou
         if len(set(values)) > 1:
             raise ValueError(f"The ranks of process_group differ in {name}. Make it the same.")
     sizes = (x_sizes, y_sizes, x_sizes, y_sizes)
-    return finish(inputs, Clouds(*map(_Gather.apply, shards, sizes, [group] * 4)))
+    x, y, a, b = refuse_empty(Clouds(*map(_Gather.apply, shards, sizes, [group] * 4)))
+    a = torch.full_like(a, 1 / a.shape[1]) if inputs.x_weights is None else a
+    b = torch.full_like(b, 1 / b.shape[1]) if inputs.y_weights is None else b
+    return Clouds(x, y, a, b)
 
 
 def from_first_rank(values: Tensor, device: torch.device, group: dist.ProcessGroup) -> Tensor:

@@ -41,11 +41,11 @@ def to_output(result: Tensor, device: torch.device | None) -> Tensor:
 
 
 def as_clouds(inputs: Inputs) -> Clouds:
-    return finish(inputs, as_shards(inputs))
+    return refuse_empty(as_shards(inputs))
 
 
 def as_shards(inputs: Inputs) -> Clouds:
-    """Return what may be only a part of the clouds: maybe empty, and with default weights of 1."""
+    """Return what may be only a part of the clouds, and so may be empty."""
     x, y, x_weights, y_weights, batched = inputs
     device = input_device(x, y)
     x, y = as_points("x", x, batched, device), as_points("y", y, batched, device)
@@ -61,15 +61,11 @@ def as_shards(inputs: Inputs) -> Clouds:
     return Clouds(x.to(dtype), y.to(dtype), a, b)
 
 
-def finish(inputs: Inputs, whole: Clouds) -> Clouds:
-    """Do what needs the whole clouds: refuse empty ones, and give default weights a sum of 1."""
-    x, y, a, b = whole
-    for name, points in (("x", x), ("y", y)):
+def refuse_empty(clouds: Clouds) -> Clouds:
+    for name, points in zip("xy", clouds, strict=False):
         if not points.numel():
             raise ValueError(f"{name} is empty. Give it at least one point.")
-    a = a / x.shape[1] if inputs.x_weights is None else a
-    b = b / y.shape[1] if inputs.y_weights is None else b
-    return Clouds(x, y, a, b)
+    return clouds
 
 
 def as_tensor(name: str, values: ArrayLike, device: torch.device | None) -> Tensor:
@@ -130,7 +126,7 @@ def _as_weights(
 ) -> Tensor:
     problems, size, _ = points.shape
     if weights is None:
-        return points.new_ones(problems, size, dtype=torch.float64)
+        return points.new_full((problems, size), 1 / max(size, 1), dtype=torch.float64)
     weights = as_tensor(name, weights, device or points.device)
     if weights.shape not in ((size,), (problems, size)):
         raise ValueError(

@@ -126,8 +126,8 @@ class Transport:
         (problems, size), n = self.weights.shape, self.a.shape[1]
         scales, y_costs = zeros(Scales, self.a, 1), torch.empty_like(self.b)
         points = self._centred.points
-        distances, gap = norms(points).double(), norms(self.mean_gap(points.dtype)).double()
-        reach = torch.full_like(gap, torch.inf) if self.reach is None else self.reach
+        distances, gap = norms(points), norms(self.mean_gap(points.dtype))
+        reach = torch.full_like(scales.mass, torch.inf) if self.reach is None else self.reach
         inputs = self.signed_weights, distances, gap, reach
         _measure(self.backend.triton, problems, size, n, size, *inputs, scales, y_costs)
         return scales, y_costs
@@ -171,7 +171,7 @@ def _measure(
     whole, moment, radial_gap, extent = real(0), real(0), real(0), real(0)
     for start in range(0, size, BLOCK):
         j = block(problem, size, start)
-        weight, distance = load(signed, j), load(distances, j)
+        weight, distance = load(signed, j), real(load(distances, j))
         whole += total(absolute(weight), j)
         moment += total(absolute(weight) * distance, j)
         radial_gap += total(weight * distance, j)
@@ -186,7 +186,7 @@ def _measure(
     write(scales.radius, problem, radius)
     write(scales.extent, problem, extent)
     write(scales.resolution, problem, whole / 2 * (1e-8 * typical + 1e-14 * radius))
-    write(scales.least_cost, problem, maximum(read(mean_gap, problem), absolute(radial_gap)))
+    write(scales.least_cost, problem, maximum(real(read(mean_gap, problem)), absolute(radial_gap)))
 
 
 @helper

@@ -1,6 +1,6 @@
 """Fused reductions for CPUs, compiled by numba."""
 
-from .pairs import NumbaPairs
+from .pairs import NumbaPairs, segment_mean
 from .sweeps import serve
 
-__all__ = ["NumbaPairs", "serve"]
+__all__ = ["NumbaPairs", "segment_mean", "serve"]

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..._compiled import parallel, parts_for
 from ..._compiled.lanes import WIDTH, Array
-from ..protocol import LOG2_FLOOR, SQUARE, Band, Exchange, Kernel, Pairs, Segments, fits_cache
+from ..protocol import LOG2_FLOOR, Band, Exchange, Kernel, Pairs, Segments, fits_cache
 from . import kernels, smoothing, sweeps
 from .kernels import Entries
 from .panels import count_panels, new_panel
@@ -108,14 +108,6 @@ class NumbaPairs(Pairs):
     def mean(self, h: Tensor, values: Tensor) -> Tensor:
         return self._log_sum_and_mean(h, values)[1]
 
-    def segment_mean(self, h: Tensor, segments: Segments) -> Tensor:
-        if self.cost.kind != SQUARE:
-            return super().segment_mean(h, segments)
-        x, y = (_array(cloud, self.x.dtype) for cloud in (self.x, self.y))
-        out, count = np.empty_like(x), h.shape[1]
-        _launch(smoothing.segment_mean, x, count, 8 + x.shape[2], x, y, count, h, segments, out)
-        return torch.from_numpy(out)
-
     def _log_sum_and_mean(self, h: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         x, y, offsets, features = (_array(part, h.dtype) for part in (self.x, self.y, h, values))
         logs = np.empty(x.shape[:2], x.dtype)
@@ -123,3 +115,10 @@ class NumbaPairs(Pairs):
         arguments = x, y, offsets, features, self.cost, logs, means
         _launch(smoothing.log_sum_and_mean, x, y.shape[1], 4 + x.shape[2], *arguments)
         return torch.from_numpy(logs), torch.from_numpy(means)
+
+
+def segment_mean(probes: Tensor, points: Tensor, h: Tensor, segments: Segments) -> Tensor:
+    x, y = (_array(cloud, probes.dtype) for cloud in (probes, points))
+    out, count = np.empty_like(x), h.shape[1]
+    _launch(smoothing.segment_mean, x, count, 8 + x.shape[2], x, y, count, h, segments, out)
+    return torch.from_numpy(out)

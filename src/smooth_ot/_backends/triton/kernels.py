@@ -145,10 +145,9 @@ def _serve_rows(compiled: Compiled, exchange: Exchange, problem: int, rows: Valu
 def _serve_columns(compiled: Compiled, exchange: Exchange, problem: int, columns: Values) -> None:
     if (tl.load(exchange.request + problem) & SWEEP) != 0:
         kernel = compiled.entries
-        x, y, n, m, stored, _, _ = kernel.clouds
-        transposed = Entries(
-            Clouds(y, x, m, n, stored, 1, m), kernel.column, kernel.row, kernel.rate
-        )
+        x, y, n, m, stored, _, _, centres, centre_stride = kernel.clouds
+        clouds = Clouds(y, x, m, n, stored, 1, m, centres, centre_stride)
+        transposed = Entries(clouds, kernel.column, kernel.row, kernel.rate)
         sums = _row_sums(transposed, compiled.row_scaling, problem, columns)
         tl.store(exchange.column_sums + problem * m + columns, sums, columns < m)
 
@@ -201,7 +200,7 @@ def draw(
     out_columns: Pointer,
     out_costs: Pointer,
 ) -> None:
-    """For each of `count` picked rows, find the last term whose predecessors are under its target."""
+    """For each picked row, find the last term whose predecessors are under its target."""
     clouds = kernel.clouds
     problem, slots = rows_of(task, count)
     at, inside = problem * count + slots, slots < count

@@ -37,8 +37,8 @@ class _Source(NamedTuple):
 
     @property
     def T(self) -> _Source:
-        x, y, n, m, stored, row_stride, column_stride = self.clouds
-        return self._replace(clouds=Clouds(y, x, m, n, stored, column_stride, row_stride))
+        x, y, n, m, stored, row_stride, column_stride, *centres = self.clouds
+        return self._replace(clouds=Clouds(y, x, m, n, stored, column_stride, row_stride, *centres))
 
     def launch(
         self,
@@ -63,8 +63,8 @@ def _source(x: Tensor, y: Tensor, cost: Cost, store: bool) -> _Source:
     x, y = x.contiguous(), y.contiguous()
     (problems, n, dim), m = x.shape, y.shape[1]
     products = dim > TENSOR_CORE and x.dtype == torch.float32 and cost.kind != RAMP
-    centre = y[:, m // 2].contiguous() if products else y
-    source = _Source(Clouds(x, y, n, m, centre, m, 1), cost, PRODUCTS if products else DIFFERENCES)
+    clouds = Clouds(x, y, n, m, x, m, 1, y, m * dim)
+    source = _Source(clouds, cost, PRODUCTS if products else DIFFERENCES)
     if not store:
         return source
     stored, tasks = x.new_empty(problems, n, m), min(STORING_TASKS, triton.cdiv(m, COLUMNS))
@@ -130,7 +130,7 @@ class TritonPairs(Pairs):
         return TritonKernel(source, exchange, exchange.row, exchange.column)
 
     def log_sum(self, h: Tensor) -> Tensor:
-        return self._log_sum_and_mean(self.x, h, self.y, 0)[0]
+        return self._log_sum_and_mean(self.x, h, h, 0)[0]
 
     def mean(self, h: Tensor, values: Tensor) -> Tensor:
         width, at_once = values.shape[2], self.x.shape[1]

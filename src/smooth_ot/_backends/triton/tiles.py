@@ -23,9 +23,11 @@ class Clouds(NamedTuple):
     y: Pointer  # (B, m, DIM)
     n: int
     m: int
-    stored: Pointer  # the costs, or for PRODUCTS a point (B, DIM) among the clouds
+    stored: Pointer  # the costs, if that is their SOURCE
     row_stride: int
     column_stride: int
+    centres: Pointer  # products are taken around this point, so that a transpose rounds alike
+    centre_stride: int
 
 
 def rows_of(task: int, size: int) -> tuple[int, Values]:
@@ -86,8 +88,7 @@ def tile_costs(clouds: Clouds, problem: int, rows: Values, columns: Values) -> V
     else:
         x, y = _points(clouds.x, problem, n, rows, DIM), _points(clouds.y, problem, m, columns, DIM)
         if SOURCE == PRODUCTS:
-            # Around the same point for the transpose, so that both round alike.
-            costs = _squares_from_products(x, y, clouds.stored + problem * DIM)
+            costs = _squares_from_products(x, y, clouds.centres + problem * clouds.centre_stride)
         else:
             costs = _sum_over_axes(x, y)
         if COST == DISTANCE:

@@ -7,6 +7,7 @@ bounds their W1, and -v / |v| is the gradient of the critic.
 from __future__ import annotations
 
 import math
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from ..._compiled.primitives import (
     BLOCK,
     Pointer,
     block,
+    exp,
     gather,
     indices,
     load,
@@ -26,12 +28,13 @@ from ..._compiled.primitives import (
     real,
     scatter,
     store,
+    total,
     where,
     write,
 )
 from ..._sampling import accumulate, random_uniform, row_total, search
 from ..._solver import Plan
-from ..._tensors import normalise_, norms, scaled, take, weighted_sum
+from ..._tensors import normalise_, norms, take, weighted_sum
 from ..noise import Noise
 from .particles import Particles, draw_particles
 
@@ -57,7 +60,7 @@ class Field:
         self._backend, self._triton = problem.backend, problem.backend.triton
         too_wide = max((problem.scales.extent / sigma).view(-1).tolist()) > FLOAT32_SIGMAS
         centred = problem.centred(torch.float64 if too_wide else plan.dtype)
-        self.points = scaled(centred, sigma.reciprocal())
+        self.points = centred / sigma.to(centred.dtype)[..., None]
         self._particles = particles = draw_particles(plan, sigma, draws, noise, centred.dtype)
 
         (problems, size, _), n = centred.shape, problem.x.shape[1]
@@ -76,12 +79,10 @@ class Field:
         if self.points.shape[2] < COSTLY_DIM:
             return self._length * self._coherence(count).mean(1, keepdim=True)
         first = PILOT_PROBES * self._draws
-        variance, mean = torch.var_mean(self._coherence(first), 1, correction=0, keepdim=True)
-        # The extra term stands for a rare place where all agree, which a pilot may miss.
-        variance.add_((1 - mean).square_(), alpha=1 / first)
-        enough = variance <= mean.square().mul_(PILOT_PROBES * PILOT_ERROR**2)
+        mean, enough = torch.empty_like(self._length), self._new_flags()
+        _judge_pilot(self._triton, len(mean), first, first, self._coherence(first), mean, enough)
         if self._triton or not enough.all():
-            rest = self._coherence(count - first).mean(1, keepdim=True)
+            rest = self._coherence(count - first).mean(1, keepdim=True, dtype=mean.dtype)
             mean = mean.where(enough, rest.lerp_(mean, first / count))
         return self._length * mean
 
@@ -97,23 +98,28 @@ class Field:
         products = (by_site * z).sum(3).mean(1).double() if along_noise else None
 
         # Where the sites' noises overlap, the neighbours' probes help.
-        log_density = self._pairs(probes, sites).log_sum(sites.new_zeros(problems, size))
-        isolated = None
-        if dim >= COSTLY_DIM and self._noise.gaussian:
-            lengths = norms(z).flatten(1)
-            own_shares = torch.addcmul(log_density, lengths, lengths, value=0.5).neg_().exp_()
-            isolated = own_shares.mean(1)[:, None, None] > ISOLATED
-            own = slopes if repeats == 1 else by_site.mean(1)
-            if not self._triton and isolated.all():
-                return own, products
-        shared = self._pairs(sites, probes).mean(log_density.neg_(), slopes)
-        return shared if isolated is None else own.where(isolated, shared), products
+        sites = sites.contiguous()
+        importance = self._pairs(probes, sites).log_sum(sites.new_zeros(problems, size)).neg_()
+        if dim < COSTLY_DIM or not self._noise.gaussian:
+            return self._pairs(sites, probes).mean(importance, slopes), products
+        own, isolated = slopes if repeats == 1 else by_site.mean(1), self._new_flags()
+        count = repeats * size
+        _judge_isolation(self._triton, problems, count, count, norms(z), importance, isolated)
+        if self._triton or not isolated.all():
+            own = own.where(
+                isolated[..., None], self._pairs(sites, probes).mean(importance, slopes)
+            )
+        return own, products
+
+    def _new_flags(self) -> Tensor:
+        """On the host, flags can save work. A GPU does it anyway, as asking would take longer."""
+        return torch.empty_like(self._length, dtype=torch.bool)
 
     def _pairs(self, x: Tensor, y: Tensor) -> Pairs:
         return self._backend.pairs(x, y, self._noise.law)
 
     def _coherence(self, count: int) -> Tensor:
-        """Return |v| over the particles' smoothed density, at probes that have this as their law."""
+        """Return |v| over the particles' smoothed density, at probes drawn from that."""
         points, particles, noise = self.points, self._particles, self._noise
         ends = points.new_empty((len(points), count, 2), dtype=torch.int64)
         fractions = points.new_empty(len(points), count)
@@ -126,8 +132,45 @@ class Field:
     def _means(self, probes: Tensor) -> Tensor:
         """Return the mean direction of the particles around each probe."""
         _, segments, _, log_weights, _ = self._particles
-        means = self._pairs(probes, self.points).segment_mean(log_weights, segments)
+        if self._backend.segment_mean is not None and self._noise.gaussian:
+            means = self._backend.segment_mean(probes, self.points, log_weights, segments)
+        else:
+            positions, directions = self._positions_and_directions
+            means = self._pairs(probes, positions).mean(log_weights, directions)
         return means if self._shift is None else means.add_(self._shift)
+
+    @cached_property
+    def _positions_and_directions(self) -> tuple[Tensor, Tensor]:
+        ends, fractions, _ = self._particles.segments
+        starts, stops = take(self.points, ends).unbind(2)
+        return starts.lerp(stops, fractions[..., None]), normalise_(stops - starts)
+
+
+@program
+def _judge_pilot(
+    problem: int, size: int, coherence: Pointer, means: Pointer, enough: Pointer
+) -> None:
+    mean, squares = row_total(coherence, problem, size) / size, real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        deviation = load(coherence, j) - mean
+        squares += total(deviation * deviation, j)
+    # The extra term stands for a rare place where all agree, which a pilot may miss.
+    variance = (squares + (1 - mean) * (1 - mean)) / size
+    write(means, problem, mean)
+    write(enough, problem, variance <= PILOT_PROBES * PILOT_ERROR * PILOT_ERROR * mean * mean)
+
+
+@program
+def _judge_isolation(
+    problem: int, size: int, noise_lengths: Pointer, importance: Pointer, isolated: Pointer
+) -> None:
+    own_share = real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        length = load(noise_lengths, j)
+        own_share += total(exp(load(importance, j) - length * length / 2), j)
+    write(isolated, problem, own_share > ISOLATED * size)
 
 
 @program

@@ -85,6 +85,11 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
         in_points, in_weights = scaled(slopes, problem.weights), pool.over_pool(in_masses)
         in_sigma = _dot(in_x + in_y, noisy) - _dot(in_points, points)
     in_a, in_b = in_weights[:, :size, 0], in_weights[:, size:, 1]
+    if request.sites is not None:
+        x_sites, y_sites = ((sites.double() - problem.origin) / sigma for sites in request.sites)
+        rate = request.sigma if problem.reach is None else 0
+        in_a = in_a.where(problem.a > 0, pool.extend(in_p, x_sites, rate))
+        in_b = in_b.where(problem.b > 0, pool.extend(in_q, y_sites, rate))
     return Estimate(value, in_points[:, :size], in_points[:, size:], in_a, in_b, in_blur + in_sigma)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ..._solver import Transport
-from ..._tensors import TINY, finite_log, flat_index, take
+from ..._tensors import TINY, finite_log, flat_index, norms, take
 from ..noise import Noise
 from ..slots import allot_by_weight, new_slots
 
@@ -35,6 +35,7 @@ class Pool:
 
         self._to_pool = backend.pairs(noisy, points, noise.law)
         self._to_points = backend.pairs(points, noisy, noise.law)
+        self._backend, self._law = backend, noise.law
         self._log_counts = finite_log(counts)
         self._log_importance = -self._to_pool.log_sum(self._log_counts)
         self._totals = (counts * self._to_points.log_sum(self._log_importance).exp())[..., None]
@@ -56,6 +57,12 @@ class Pool:
         pull_on_noisy = _pull(left, noisy, self._over_points(_moments(right, points)))
         pull_on_points = _pull(right, points, self.over_pool(_moments(left, noisy)))
         return self._totals * pull_on_points, weights_gradient, pull_on_noisy
+
+    def extend(self, critic: Tensor, sites: Tensor, slope: Tensor | float) -> Tensor:
+        """Average a critic (B, S) around any sites. Outside the pool, it rises at `slope`."""
+        values = torch.cat([critic[..., None], self.noisy], 2)
+        means = self._backend.pairs(sites, self.noisy, self._law).mean(self._log_importance, values)
+        return means[..., 0] + slope * norms(sites - means[..., 1:])
 
     def _over_points(self, values: Tensor) -> Tensor:
         return self._to_pool.mean(self._log_counts, values)
