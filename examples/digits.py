@@ -10,10 +10,10 @@ from tqdm import trange
 
 from smooth_ot import SmoothWassersteinLoss, suggest_sigma
 
-LATENT, HIDDEN, BATCH = 16, 256, 256
+LATENT, HIDDEN = 16, 256
 
 
-def train(digits, steps):
+def train(digits, steps, batch, backend):
     generator = nn.Sequential(
         nn.Linear(LATENT, HIDDEN),
         nn.LeakyReLU(0.2),
@@ -22,21 +22,21 @@ def train(digits, steps):
         nn.Linear(HIDDEN, digits.shape[1]),
         nn.Sigmoid(),
     ).to(digits.device)
-    criterion = SmoothWassersteinLoss(suggest_sigma(digits), split=True).to(digits.device)
+    criterion = SmoothWassersteinLoss(suggest_sigma(digits), split=True, backend=backend)
+    criterion.to(digits.device)
     optimiser = torch.optim.Adam(generator.parameters(), lr=4e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
 
     losses = []
-    for _ in (progress := trange(steps, desc="training")):
-        real = digits[torch.randint(len(digits), (BATCH,))]
-        loss = criterion(generator(torch.randn(BATCH, LATENT, device=digits.device)), real)
+    for _ in trange(steps, desc="training"):
+        real = digits[torch.randint(len(digits), (batch,), device=digits.device)]
+        loss = criterion(generator(torch.randn(batch, LATENT, device=digits.device)), real)
         optimiser.zero_grad()
         loss.backward()
         optimiser.step()
         schedule.step()
-        losses.append(loss.item())
-        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-    return generator, losses
+        losses.append(loss.detach())  # reading it in each step would make a GPU wait
+    return generator, torch.stack(losses).tolist()
 
 
 def draw(real, generated, losses, path):
@@ -55,17 +55,19 @@ def draw(real, generated, losses, path):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=2500)
+    parser.add_argument("--batch", type=int, default=256)
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    parser.add_argument("--backend", default="auto", help="or triton, keops, torch or numba")
     parser.add_argument("--output", default="digits.png")
     args = parser.parse_args()
 
     torch.manual_seed(0)
-    device = "cuda" if torch.cuda.is_available() else "cpu"
-    digits = torch.tensor(load_digits().data / 16, dtype=torch.float32, device=device)
-    generator, losses = train(digits, args.steps)
+    digits = torch.tensor(load_digits().data / 16, dtype=torch.float32, device=args.device)
+    generator, losses = train(digits, args.steps, args.batch, args.backend)
     with torch.no_grad():
-        generated = generator(torch.randn(64, LATENT, device=device))
+        generated = generator(torch.randn(64, LATENT, device=args.device))
     draw(digits[torch.randperm(len(digits))[:64]], generated, losses, args.output)
-    print(f"Wrote {args.output}")
+    print(f"The loss went from {losses[0]:.4f} to {losses[-1]:.4f}. Wrote {args.output}")
 
 
 if __name__ == "__main__":

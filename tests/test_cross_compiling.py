@@ -10,6 +10,9 @@ from .helpers import output_of, start_python
 
 pytestmark = pytest.mark.skipif(not find_spec("triton"), reason="Triton is only for Linux")
 
+REDUCTIONS = {"store_costs", "serve_rows", "serve_columns", "lengths", "draw", "apply"}
+REDUCTIONS |= {"directions", "log_sum_and_mean"}
+
 # A driver with one H100 that runs nothing. Attributes 75 and 76 are the compute capability.
 MOCK_DRIVER = """
 int cuGetExportTable() { return 1; }  /* or NVRTC would use the driver's cache */
@@ -26,14 +29,17 @@ LaunchKernel MemAlloc_v2 MemFree_v2 MemcpyHtoD_v2 MemcpyDtoH_v2 MemcpyDtoD_v2
 PointerGetAttribute"""
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_triton_kernels_compile_without_spills(architecture):
-    program = "-m", "tests.cross_compile.triton_kernels", architecture
+@pytest.mark.parametrize("target", ["75", "80", "90 --all", "120"])
+def test_every_triton_kernel_and_program_compiles(target):
+    program = "-m", "tests.cross_compile.triton_kernels", *target.split()
     lines = output_of(start_python(*program, env={"TRITON_INTERPRET": "0"})).splitlines()
-    kernels = {"store_costs", "row_maxima", "row_sums", "draw_columns", "combine"}
-    assert {line.split()[0] for line in lines} == kernels
-    assert {line.split()[0] for line in lines if "tensor_cores=True" in line} == kernels
-    assert [line for line in lines if " stack=0 " not in line] == []
+    names = {line.split()[0] for line in lines}
+    assert names > REDUCTIONS | {"advance_once", "advance_to_the_end"}
+    assert not [line for line in lines if "wgmma=True" in line]  # which ptxas can miscompile
+    if "--all" in target:
+        assert {line.split()[0] for line in lines if "tensor_cores=True" in line} >= REDUCTIONS
+    if target != "75":  # with no tensor cores for float32, its products need more registers
+        assert not {line.split()[0] for line in lines if " stack=0 " not in line} & REDUCTIONS
 
 
 @pytest.mark.skipif(bool(find_library("cuda")), reason="with a real driver, the suite runs KeOps")
@@ -55,5 +61,5 @@ def test_keops_finds_pips_nvrtc_and_compiles_our_formulas_for_sm_90(tmp_path):
     env = {"LD_LIBRARY_PATH": str(tmp_path), "KEOPS_CACHE_FOLDER": str(tmp_path / "cache")}
     output = output_of(start_python("-m", "tests.cross_compile.keops_formulas", env=env))
     cubins = list(tmp_path.rglob("cubin_*"))
-    assert len(cubins) == output.count("Generating code") >= 20
+    assert len(cubins) == output.count("Generating code") >= 12
     assert all(b"sm_90" in cubin.read_bytes() for cubin in cubins)

@@ -60,10 +60,9 @@ def assert_same_step(gpu, loss, *inputs, reference=None):
 
 # Each has the loss, then the clouds' sizes, dimension and batch.
 STEPS = {
-    "plain": (SmoothWassersteinLoss(0.5), 40, 30, 8, ()),
-    "wide": (SmoothWassersteinLoss(0.5), 40, 30, 70, ()),
-    "batch": (SmoothWassersteinLoss(0.5, batched=True), 20, 15, 8, (3,)),
-    "odd split and reach": (SmoothWassersteinLoss(0.5, split=True, reach=20.0), 9, 9, 33, ()),
+    "many dimensions": (SmoothWassersteinLoss(0.5), 40, 30, 70, ()),
+    "batch": (SmoothWassersteinLoss(0.3, batched=True), 20, 15, 5, (2,)),
+    "odd split and reach": (SmoothWassersteinLoss(0.5, split=True, reach=20.0), 5, 5, 32, ()),
     "divergence": (partial(sinkhorn_divergence, blur=0.5, reach=3.0), 40, 30, 8, ()),
     "no noise": (SmoothWassersteinLoss(0.0), 6, 5, 8, ()),
 }

@@ -3,6 +3,7 @@
 import re
 import runpy
 import socket
+from importlib.util import find_spec
 
 import pytest
 from matplotlib.image import imread
@@ -10,9 +11,16 @@ from matplotlib.image import imread
 from .helpers import ROOT, output_of, start_python
 
 
-def test_the_demo_writes_its_picture(tmp_path):
-    output_of(start_python(ROOT / "examples/digits.py", "--steps", 5, cwd=tmp_path))
+def test_the_demo_writes_its_picture_and_has_the_same_losses_on_triton(tmp_path):
+    def losses(backend):
+        options = "--steps", 2, "--batch", 12, "--backend", backend
+        output = output_of(start_python(ROOT / "examples/digits.py", *options, cwd=tmp_path))
+        return [float(loss) for loss in re.search(r"from (\S+) to (\S+)\. ", output).groups()]
+
+    expected = losses("numba")
     assert imread(tmp_path / "digits.png").std() > 0.1
+    if find_spec("triton"):
+        assert losses("triton") == pytest.approx(expected, rel=2e-3)
 
 
 def test_the_distributed_example_fits_its_target_under_torchrun():

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from smooth_ot import BackendError, sinkhorn_divergence, smooth_wasserstein
-from smooth_ot._backends import load_keops
+from smooth_ot._backends.keops import load_keops
 
 from . import backends, calls, divergence, large, options, peers, report, step
 
@@ -53,10 +53,11 @@ MODES = {
 
 def compile_ours(device):
     """Reach each of our compiled loops once, so that no timed call has to."""
-    for size, dtype in product((50, 2000), (torch.float32, torch.float64)):
-        x, y = torch.rand(2, size, 2, dtype=dtype, device=device)
+    shapes = (50, 2), (2000, 2), (50, 3), (20_000, 3), (50, 8), (50, 64)
+    for shape, dtype in product(shapes, (torch.float32, torch.float64)):
+        x, y = torch.rand(2, *shape, dtype=dtype, device=device)
         smooth_wasserstein(x.requires_grad_(), y, 0.3)
-        sinkhorn_divergence(x, y, 0.3)
+        sinkhorn_divergence(x[:50], y[:50], 0.3)
 
 
 def main():

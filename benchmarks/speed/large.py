@@ -1,4 +1,4 @@
-"""Clouds far beyond any cache: on a lattice in three dimensions, and streamed in many."""
+"""Clouds far beyond any cache: on a grid in three dimensions, and streamed in many."""
 
 from functools import partial
 from unittest.mock import patch
@@ -8,10 +8,11 @@ import torch
 from scipy.stats import ncx2
 
 from smooth_ot import SmoothWassersteinLoss, suggest_sigma
-from smooth_ot._backends import protocol, select
+from smooth_ot._backends import protocol
 
 from .. import recipes
 from . import peers
+from .backends import anchored
 from .measure import record, side_by_side, with_gradient
 
 RADII, SIGMA = (0.8, 1.0), 0.1  # sigma is 5% of the diameter
@@ -45,11 +46,10 @@ def streamed(n, device, budget):
     timing = side_by_side({"ours": step}, device, budget)["ours"]
     yield {"case": f"d = {STREAMED_DIM}: ours, n = {n:,}"} | record(timing)
 
-    h, sums = np.zeros((1, n)), {}
-    for name in ("auto", "keops"):
+    sums = {}
+    for name in ("numba" if x.is_cpu else "triton", "keops"):
         with patch.object(protocol, "CACHE_BYTES", 0):  # these few rows would fit
-            pairs = select(name)(x[None, :TIMED_ROWS], y[None])
-            sums[name] = partial(pairs.kernel(h, np.ones((1, 1)), x.dtype)[0].sums, h + 1)
+            sums[name] = partial(anchored(name, x[None, :TIMED_ROWS], y[None])[1], protocol.SWEEP)
         sums[name]()
     for name, timing in side_by_side(sums, device, budget).items():
-        yield {"case": f"one product, {TIMED_ROWS:,} by {n:,}: {name}"} | record(timing)
+        yield {"case": f"one sweep, {TIMED_ROWS:,} by {n:,}: {name}"} | record(timing)

@@ -15,7 +15,7 @@ WIDE = 10
 EXACT_MAX_POINTS, TRUTH_GRID = 4096, 56
 # Beyond this many pairs times coordinates, one call of the recipe takes many minutes.
 RECIPE_MAX_WORK = {"cpu": 2e10, "cuda": 3e12}
-OUR_MAX_WORK = 1e12  # unless a lattice helps
+OUR_MAX_WORK = 1e12  # unless the grid helps
 
 
 def run(sizes, device, budget):

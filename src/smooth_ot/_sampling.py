@@ -20,6 +20,7 @@ from ._compiled.primitives import (
 
 # Far from simple fractions, so that rounding errors do not decide how equal shares are split.
 OFFSET = 0.381966
+LAST_INDEX = 2**40 - 1  # of a stream of random numbers
 # SplitMix64's multipliers (Steele, Lea and Flood, 2014), as signed numbers.
 _GOLDEN, _FIRST_MIX, _SECOND_MIX = (
     number - 2**64 for number in (0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB)

@@ -86,7 +86,8 @@ def weighted_sum(points: Tensor, weights: Tensor) -> Tensor:
 
 def take(values: Tensor, index: Tensor) -> Tensor:
     """Pick rows from `values` (B, N, ...), by an `index` (B, ...) that runs through the batch."""
-    return values.flatten(0, 1).index_select(0, index.flatten()).unflatten(0, index.shape)
+    picked = values.flatten(0, 1).index_select(0, index.flatten())
+    return picked.view(*index.shape, *values.shape[2:])
 
 
 def flat_index(index: Tensor, size: int) -> Tensor:

@@ -8,7 +8,6 @@ import re
 import subprocess
 import sys
 import tempfile
-import time
 from unittest.mock import patch
 
 import torch
@@ -36,7 +35,6 @@ def compile_in_place_of_running(kernel, *arguments, grid, warmup, **options):
     if kernel in seen:
         return
     seen.add(kernel)
-    t = time.time()
     binder = create_function_from_signature(kernel.signature, kernel.params, BACKEND)
     parsed, *source = kernel._pack_args(BACKEND, options, *binder(*arguments, **options))
     compiled = triton.compile(ASTSource(kernel, *source), TARGET, parsed.__dict__)
@@ -51,7 +49,6 @@ def compile_in_place_of_running(kernel, *arguments, grid, warmup, **options):
     print(
         kernel.__name__,
         f"registers={registers} stack={stack} {tensor_cores=} {wgmma=}",
-        round(time.time() - t, 1),
         flush=True,
     )
 

@@ -48,7 +48,8 @@ def split_value(
             for side in (0, 1)
         ]
         values.append(value(Clouds(*fields), sigma.repeat(len(group), 1), own_seeds))
-    across, within = (values[0] if together else torch.cat(values)).view(6, -1).split([4, 2])
+    whole = values[0] if together else torch.cat(values)
+    across, within = whole.view(6, -1).split_with_sizes([4, 2])
     return across.mean(0) - within.mean(0)
 
 

@@ -23,7 +23,6 @@ from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable, typeof_impl
-from torch import Tensor
 
 from . import pointers  # noqa: F401  (teaches numba about tensors)
 
@@ -36,6 +35,7 @@ _INNER: dict[str, Any] = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True, 
 _OUTER: dict[str, Any] = {"no_cfunc_wrapper": True, "nogil": True}
 # Waking the other threads costs about as much as this many simple operations.
 THREADED_WORK = 20_000
+_NUMBERS = {int, float, bool}
 _PACKAGE = __name__.split(".")[0]
 _compiler_lock = threading.RLock()
 
@@ -86,17 +86,22 @@ def _as_dispatcher(launch: parallel[...], context: Any) -> Any:
     return types.Dispatcher(launch._entry)
 
 
-def argument_types(value: Any) -> Any:
+def argument_types(values: tuple[Any, ...]) -> tuple[Any, ...]:
     """Return what compiled code is specialised on, and refuse memory that it would misread."""
-    if isinstance(value, Tensor):
-        if not value.is_contiguous():
+    found: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _NUMBERS:
+            found.append(kind)
+        elif isinstance(value, tuple):
+            found.append(argument_types(value))
+        elif kind is np.ndarray:
+            found.append((value.dtype, value.ndim, value.flags.c_contiguous))
+        elif value.is_contiguous():
+            found.append(value.dtype)
+        else:
             raise ValueError("Compiled code takes only contiguous tensors.")
-        return value.dtype
-    if isinstance(value, tuple):
-        return type(value), *map(argument_types, value)
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.ndim, value.flags.c_contiguous
-    return type(value)
+    return tuple(found)
 
 
 def parts_for(problems: int, pieces: int) -> int:

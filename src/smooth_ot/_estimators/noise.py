@@ -46,7 +46,7 @@ class Noise:
         """Return a number with which `random_uniform` gives fresh draws."""
         return next(self._streams)
 
-    def antithetic(self, like: Tensor, number: int) -> Tensor:
+    def antithetic(self, like: Tensor, number: int, stream: int | None = None) -> Tensor:
         """Return so many noise vectors for each cloud. The second half mirrors the first."""
         problems, _, dim = like.shape
         stride = min(dim, STRIDE)
@@ -54,7 +54,7 @@ class Noise:
         # Always float32: it is faster, and a change of working precision keeps the same draws.
         drawn = like.new_empty((problems, 1, size), dtype=torch.float32)
         signs = like.new_empty(problems, 2, 1, dim)
-        inputs = self.seeds, self.new_stream(), SCALES[self._name]
+        inputs = self.seeds, self.new_stream() if stream is None else stream, SCALES[self._name]
         _draw(self._triton, problems, size, *inputs, size, drawn, dim, signs)
         drawn = from_uniform_(drawn, self._name)
         vectors = like.new_empty(problems, 2, (number + 1) // 2, dim)

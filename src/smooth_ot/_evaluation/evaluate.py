@@ -30,7 +30,7 @@ def evaluate(
             wanted,
             send(seeds, device).contiguous(),
             options.noise,
-            options.draws,
+            int(options.draws),
             blur=None if options.blur is None else cleaned.in_units(options.blur),
             reach=None if options.reach is None else cleaned.in_units(options.reach),
             sites=cleaned.sites() if wanted.a or wanted.b else None,

@@ -117,7 +117,7 @@ def _new_state(
     goal = Goal(
         blur=or_zero(schedule.blur),
         sigma=or_zero(schedule.sigma),
-        eps_per_cost=schedule.eps_per_cost,
+        eps_per_cost=float(schedule.eps_per_cost),
         tol=float(tol),
         max_iterations=MAX_ITERATIONS,
         debiased=self_terms is not None,

@@ -20,7 +20,7 @@ from ..._compiled.lanes import (
     store,
     write,
 )
-from ..._compiled.primitives import Pointer
+from ..._compiled.primitives import Pointer, Values
 from ..protocol import DISTANCE, LOG2_E, Band, Cost, log_kernel
 from .panels import (
     Workspace,
@@ -124,7 +124,7 @@ def anchor_panel(
 
 
 @helper
-def _sum_in_band(costs: Array, start: float, width: float, scratch: Scratch, keep: bool) -> Lanes:
+def _sum_in_band(costs: Array, start: Values, width: Values, scratch: Scratch, keep: bool) -> Lanes:
     """Add up K v clamp(C - start, 0, width). With `keep`, running sums replace the entries."""
     entries, v = scratch.entries, scratch.v
     sums = full(entries, 0)

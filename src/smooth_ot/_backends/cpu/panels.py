@@ -9,7 +9,7 @@ Distances come from differences and not from inner products, so nothing cancels.
 from typing import NamedTuple
 
 import numpy as np
-from numba import carray
+from numba.np.numpy_support import carray
 
 from ..._compiled import helper
 from ..._compiled.lanes import WIDTH, Array, absolute, count_above, full, load, maximum, sqrt, store

@@ -11,6 +11,7 @@ from functools import cached_property
 
 import torch
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 
 from ..._backends.protocol import Pairs, Segments
 from ..._compiled import program
@@ -32,7 +33,7 @@ from ..._compiled.primitives import (
     where,
     write,
 )
-from ..._sampling import accumulate, random_uniform, row_total, search
+from ..._sampling import LAST_INDEX, accumulate, random_uniform, row_total, search
 from ..._solver import Plan
 from ..._tensors import normalise_, norms, take, weighted_sum
 from ..noise import Noise
@@ -75,14 +76,18 @@ class Field:
 
     def integral(self) -> Tensor:
         """Return the integral of |v|: the particles' weight, times how well they agree."""
-        count = VALUE_PROBES * self._draws
+        # The second stream is taken even if it goes unused, or later draws would depend on that.
+        count, streams = VALUE_PROBES * self._draws, [self._noise.new_stream() for _ in range(2)]
         if self.points.shape[2] < COSTLY_DIM:
-            return self._length * self._coherence(count).mean(1, keepdim=True)
+            return self._length * self._coherence(count, streams[0]).mean(1, keepdim=True)
         first = PILOT_PROBES * self._draws
         mean, enough = torch.empty_like(self._length), self._new_flags()
-        _judge_pilot(self._triton, len(mean), first, first, self._coherence(first), mean, enough)
+        pilot = self._coherence(first, streams[0])
+        _judge_pilot(self._triton, len(mean), first, first, pilot, mean, enough)
         if self._triton or not enough.all():
-            rest = self._coherence(count - first).mean(1, keepdim=True, dtype=mean.dtype)
+            rest = self._coherence(count - first, streams[1]).mean(
+                1, keepdim=True, dtype=mean.dtype
+            )
             mean = mean.where(enough, rest.lerp_(mean, first / count))
         return self._length * mean
 
@@ -118,15 +123,16 @@ class Field:
     def _pairs(self, x: Tensor, y: Tensor) -> Pairs:
         return self._backend.pairs(x, y, self._noise.law)
 
-    def _coherence(self, count: int) -> Tensor:
+    def _coherence(self, count: int, stream: int) -> Tensor:
         """Return |v| over the particles' smoothed density, at probes drawn from that."""
         points, particles, noise = self.points, self._particles, self._noise
-        ends = points.new_empty((len(points), count, 2), dtype=torch.int64)
-        fractions = points.new_empty(len(points), count)
-        inputs = particles.number, particles.segments, self._passed, noise.seeds, noise.new_stream()
-        _pick(self._triton, len(points), count, *inputs, count, ends, fractions)
-        starts, stops = take(points, ends).unbind(2)
-        probes = starts.lerp(stops, fractions[..., None]).add_(noise.antithetic(points, count))
+        problems = points.shape[0]
+        ends = points.new_empty((problems * count, 2), dtype=torch.int64)
+        shares = points.new_empty(ends.shape)
+        inputs = particles.number, particles.segments, self._passed, noise.seeds, stream
+        _pick(self._triton, problems, count, *inputs, count, ends, shares)
+        centres = embedding_bag(ends, points.flatten(0, 1), mode="sum", per_sample_weights=shares)
+        probes = centres.view(problems, count, -1).add_(noise.antithetic(points, count, stream))
         return norms(self._means(probes))
 
     def _means(self, probes: Tensor) -> Tensor:
@@ -217,14 +223,16 @@ def _pick(
     stream: int,
     count: int,
     ends: Pointer,
-    fractions: Pointer,
+    shares: Pointer,
 ) -> None:
-    """Pick a particle from each of `count` equal parts of the weight."""
-    offset = random_uniform(read(seeds, problem), stream, 0)
+    """Pick a particle from each of `count` equal parts of the weight, as a mix of its two ends."""
+    offset = random_uniform(read(seeds, problem), stream, LAST_INDEX)
     spacing = read(passed, (problem + 1) * size - 1) / count
     for start in range(0, count, BLOCK):
         j, at = block(problem, count, start), 2 * (problem * count + indices(start))
         picked = search(passed, problem, size, (real(indices(start)) + offset) * spacing, start, j)
         scatter(ends, at, j, gather(segments.ends, 2 * picked, j))
         scatter(ends, at + 1, j, gather(segments.ends, 2 * picked + 1, j))
-        store(fractions, j, gather(segments.fractions, picked, j))
+        fraction = gather(segments.fractions, picked, j)
+        scatter(shares, at, j, 1 - fraction)
+        scatter(shares, at + 1, j, fraction)
