@@ -1,0 +1,6 @@
+"""The distance in a few dimensions, as the least flow between the smoothed clouds on a grid."""
+
+from .boxes import MAX_DIM, MEASURING, TRAINING, Layout, Settings, layout
+from .points import bounds, estimate
+
+__all__ = ["MAX_DIM", "MEASURING", "TRAINING", "Layout", "Settings", "bounds", "estimate", "layout"]

@@ -1,0 +1,59 @@
+"""The gradients in the weights, which are the critic's values, also where a weight is zero.
+
+Away from all mass the solver leaves the critic arbitrary, and beyond the box there is none. A
+little new mass there would travel straight to the point at which it costs least.
+"""
+
+import torch
+from torch import Tensor
+
+from . import splines
+from .boxes import Layout
+from .loops import ORDER
+
+# The weighted points that new mass may travel to. More would mend only second-order detours.
+ANCHORS = 256
+# The distances that are held at once.
+DISTANCES = 2**24
+# Along each axis: a point's deposit, interpolated at that point. It falls to a fifth of this at
+# two cells' distance, and the solver's critic is good up to there.
+OWN_SHARE, TRUSTED = 0.343, 0.2
+
+
+def weights_gradients(
+    layout: Layout, critic: Tensor, places: Tensor, sites: Tensor | None, count: int
+) -> tuple[Tensor, Tensor]:
+    """Return the gradients in a and b, at `sites` if those differ from the points."""
+    values = splines.interpolate(layout.grid, critic, places)
+    if sites is None:
+        return values[:, :count] * layout.cell, values[:, count:] * -layout.cell
+
+    grid, sites = layout.grid, layout.places(sites)
+    within = torch.minimum(sites.clamp_min(ORDER // 2 - 1), grid.sizes[:, None] - ORDER // 2)
+    weighted = layout.weights.ne(0).to(places.dtype)
+    crowd = splines.interpolate(grid, splines.deposit(grid, places, weighted), within)
+    trust = (crowd / (TRUSTED * OWN_SHARE ** places.shape[2])).clamp_(0, 1)
+    trust *= (sites == within).all(2)
+    solved = splines.interpolate(grid, critic, within)
+
+    ranks = weighted.cumsum(1)
+    evenly = torch.linspace(0.5 / ANCHORS, 1, ANCHORS, dtype=ranks.dtype, device=ranks.device)
+    chosen = torch.searchsorted(ranks, evenly * ranks[:, -1:])
+    anchors, values = places.take_along_dim(chosen[..., None], 1), values.gather(1, chosen)
+
+    def gradient(own: slice, sign: int) -> Tensor:
+        costs = _cheapest(sites[:, own], anchors, values, sign)
+        return costs.lerp_(sign * solved[:, own], trust[:, own]).mul_(layout.cell)
+
+    return gradient(slice(count), 1), gradient(slice(count, None), -1)
+
+
+def _cheapest(sites: Tensor, anchors: Tensor, values: Tensor, sign: int) -> Tensor:
+    """Return the least of the distance to an anchor plus its signed value, for each site."""
+    costs = [
+        torch.cdist(part, anchors, compute_mode="donot_use_mm_for_euclid_dist")
+        .add_(values[:, None], alpha=sign)
+        .amin(2)
+        for part in sites.split(max(1, DISTANCES // values.numel()), 1)
+    ]
+    return torch.cat(costs, 1) if len(costs) > 1 else costs[0]

@@ -1,0 +1,107 @@
+"""From clouds to masses on the grid, and from the critic back to the clouds' gradients."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ..contract import Clouds, Estimate, Request
+from . import solver, splines
+from .boxes import Layout
+from .empty_bins import weights_gradients
+from .loops import ORDER
+
+EPSILON = torch.finfo(torch.float64).eps
+# The float32 numbers of the problems that are solved together. A CPU reuses blocks of this size,
+# where it would clear fresh pages for larger ones. A GPU wants few launches.
+CPU_NUMBERS, GPU_NUMBERS = 2**22, 2**28
+# The bounds hold for the grid's own problem, and this much is left for its distance from the true
+# one: twice the largest that cells one sigma long have shown, once the iterations have converged.
+DISCRETISATION = 0.02
+
+
+def estimate(clouds: Clouds, request: Request, layout: Layout) -> Estimate:
+    """Return the value and the wanted gradients. Those of skipped problems are meaningless."""
+    parts = [_estimate(clouds, request, rows, part) for rows, part in _chunks(layout)]
+    if len(parts) == 1:
+        return parts[0]
+    value, *gradients = zip(*parts, strict=True)
+    return Estimate(torch.cat(value), *(None if g[0] is None else torch.cat(g) for g in gradients))
+
+
+def bounds(request: Request, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
+    """Return a lower bound, the value and an upper bound, each (B, 1).
+
+    They are close only for a layout with the settings MEASURING.
+    """
+    brackets = []
+    for rows, part in _chunks(layout):
+        solution, mass = _solve(part, part.places(part.points), request.sigma[rows])
+        lower, upper = solution.bounds()
+        three = [lower * (1 - DISCRETISATION), solution.value, upper * (1 + DISCRETISATION)]
+        brackets.append(_to_length(part, torch.cat(three, 1) * mass))
+    lower, value, upper = torch.cat(brackets).split(1, 1)
+    return lower, value.clamp(lower, upper), upper
+
+
+def _estimate(clouds: Clouds, request: Request, rows: slice, layout: Layout) -> Estimate:
+    wanted, sigma, count = request.wanted, request.sigma[rows], clouds.x.shape[1]
+    places = layout.places(layout.points)
+    solution, mass = _solve(layout, places, sigma)
+
+    def in_points(own: slice) -> Tensor:
+        slopes = splines.differentiate(layout.grid, solution.critic, places[:, own])
+        return slopes.mul_(layout.weights[:, own, None]).to(clouds.x.dtype)
+
+    a = b = None
+    if wanted.a or wanted.b:
+        sites = torch.cat([cloud[rows] for cloud in request.sites], 1) if request.sites else None
+        a, b = weights_gradients(layout, solution.critic, places, sites, count)
+    return Estimate(
+        value=_to_length(layout, solution.value * mass),
+        x=in_points(slice(count)) if wanted.x else None,
+        y=in_points(slice(count, None)) if wanted.y else None,
+        a=a if wanted.a else None,
+        b=b if wanted.b else None,
+        sigma=solution.width_gradient * mass if wanted.sigma else None,
+    )
+
+
+def _solve(layout: Layout, places: Tensor, sigma: Tensor) -> tuple[solver.Solution, Tensor]:
+    """Return the solution for masses scaled to sum to 1 in absolute value, and their true sum."""
+    if layout.skipped is not None:
+        places.masked_fill_(layout.skipped[:, None, None], ORDER // 2 - 1)
+    masses = splines.deposit(layout.grid, places, layout.weights)
+    mass = torch.linalg.vector_norm(masses, 1, 1, keepdim=True)
+    # Equal clouds leave only rounding errors, and dividing by infinity clears those.
+    masses /= torch.threshold(mass, _rounding(layout), torch.inf)
+    grid, settings, widths = layout.grid, layout.settings, sigma / layout.cell
+    return solver.solve(grid, masses, widths, ORDER, settings.iterations, settings.tolerance), mass
+
+
+def _to_length(layout: Layout, in_cells: Tensor) -> Tensor:
+    """Convert to the clouds' units, within the bounds that need no solver."""
+    least = layout.least.masked_fill(layout.least <= _rounding(layout) * layout.most, 0)
+    value = (in_cells * layout.cell).clamp_(least, layout.most)
+    return (
+        value if layout.skipped is None else value.masked_fill_(layout.skipped[:, None], torch.nan)
+    )
+
+
+def _rounding(layout: Layout) -> float:
+    """Return a bound on the relative error of a sum over all points, of products of shares."""
+    return float(EPSILON * (layout.weights.shape[1] + ORDER**2))
+
+
+def _chunks(layout: Layout) -> Iterator[tuple[slice, Layout]]:
+    """Split a batch into parts of bounded memory."""
+    grid = layout.grid
+    room = GPU_NUMBERS if grid.triton else CPU_NUMBERS * torch.get_num_threads()
+    problems, step = len(grid.sizes), max(1, room // solver.numbers_held(grid))
+    if step >= problems:
+        yield slice(None), layout
+        return
+    for first in range(0, problems, step):
+        rows = slice(first, first + step)
+        tensors = {k: v[rows] for k, v in layout._asdict().items() if isinstance(v, Tensor)}
+        yield rows, layout._replace(grid=grid._replace(sizes=grid.sizes[rows]), **tensors)  # type: ignore[arg-type]

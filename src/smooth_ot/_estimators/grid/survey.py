@@ -1,0 +1,172 @@
+"""Measuring each problem's clouds on their device: the box they need, and whether flux would do."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compiled import helper, program
+from ..._compiled.primitives import (
+    BLOCK,
+    Pointer,
+    block,
+    exp,
+    floor,
+    gather,
+    indices,
+    integer,
+    largest,
+    load,
+    log,
+    maximum,
+    minimum,
+    read,
+    real,
+    sqrt,
+    total,
+    where,
+    write,
+)
+from ..contract import Request
+from .loops import ORDER
+from .splines import REACH
+from .vectors import LANES
+
+# About a gigabyte, for the fields and for the matrices.
+MAX_CELLS, MAX_SIDE = 2**24, 2**11
+# What a cell costs outside the transforms, as a number of cells along an axis.
+POINTWISE_WORK = 40
+# In sigmas. The walls reflect the noise. Clouds much smaller than sigma differ only in higher
+# moments, whose flows lie further out, and so get the wide margin.
+MARGIN, WIDE_MARGIN = 3.5, 5.0
+# Flux is within about 3% if neighbours are this many sigmas apart, so that their flows do not meet,
+SPARSE = 7.0
+# or if the means are so many sigmas and so many neighbours apart that all flows go one way.
+FAR_SIGMAS, FAR_NEIGHBOURS = 5.0, 2.25
+# The points of each cloud whose nearest neighbour is found. Their mean is good to about 7%.
+PROBES = 32
+# A distance beyond these, in sigmas, says no more about the flows' overlap.
+NEAREST, FARTHEST = 0.5, 32.0
+
+CELLS, SIDE, CHOSEN, SKIPPED, SUMMARY = range(5)
+CELL, GAP, DIAGONAL, LENGTHS = range(4)
+
+
+class Rules(NamedTuple):
+    if_true: float  # the work that the grid may take if flux would be true
+    if_high: float  # and if it would read high
+    coarsest: float
+    finest: float
+    fine_cells: float
+
+
+class Survey(NamedTuple):
+    sizes: Tensor  # (B, D): a skipped problem has the smallest box
+    offset: Tensor  # (B, 1, D): the first point's place, in cells
+    extents: Tensor  # (B, D), in sigmas
+    lengths: Tensor  # (B, LENGTHS)
+    summary: Tensor  # (B, SUMMARY), int64
+
+
+class _Cloud(NamedTuple):
+    points: Pointer
+    weights: Pointer
+    dim: int
+    count: int  # the points of x, which come first
+    total: int
+
+
+def survey(request: Request, points: Tensor, weights: Tensor, count: int, rules: Rules) -> Survey:
+    problems, size, dim = points.shape
+    found = Survey(
+        sizes=points.new_empty(problems, dim, dtype=torch.int64),
+        offset=points.new_empty(problems, 1, dim),
+        extents=points.new_empty(problems, dim),
+        lengths=points.new_empty(problems, LENGTHS),
+        summary=points.new_empty(problems, SUMMARY, dtype=torch.int64),
+    )
+    cloud = _Cloud(points, weights, dim, count, size)
+    _survey(request.triton, problems, size, cloud, request.sigma.contiguous(), rules, found)
+    return found
+
+
+@program
+def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: Survey) -> None:
+    sigma, axes = read(sigmas, problem), problem * cloud.dim
+    gap, diagonal, volume = real(0), real(0), real(0)
+    for axis in range(cloud.dim):
+        low, high, shift = _span(cloud, problem, axis)
+        write(found.offset, axes + axis, (low + high) / 2)
+        extent = minimum((high - low) / sigma, real(MAX_CELLS))
+        write(found.extents, axes + axis, extent)
+        gap, diagonal = gap + shift * shift, diagonal + (high - low) * (high - low)
+        volume += log(extent + 2 * MARGIN)
+    gap, diagonal = sqrt(gap), sqrt(diagonal)
+
+    # Small boxes cost little, and get finer cells. The power joins the two ends smoothly.
+    spacing = exp((volume - log(real(rules.fine_cells))) / 8)
+    spacing = minimum(maximum(spacing, real(rules.finest)), real(rules.coarsest))
+    margin = MARGIN + (WIDE_MARGIN - MARGIN) * exp(-diagonal / (3 * sigma))
+    cells, side, work = real(1), real(0), real(POINTWISE_WORK)
+    for axis in range(cloud.dim):
+        extent = read(found.extents, axes + axis)
+        size = floor(extent / spacing + 2 * maximum(margin / spacing, real(REACH))) + 1
+        size = where(axis == cloud.dim - 1, floor((size + LANES - 1) / LANES) * LANES, size)
+        write(found.sizes, axes + axis, integer(size))
+        middle = read(found.offset, axes + axis) / (spacing * sigma)
+        write(found.offset, axes + axis, (size - 1) / 2 - middle)
+        cells, side, work = cells * size, maximum(side, size), work + size
+    work *= cells
+
+    chosen = (cells <= MAX_CELLS) & (side <= MAX_SIDE) & (work <= rules.if_high)
+    if chosen & (work > rules.if_true):
+        apart = _neighbours_apart(cloud, problem, sigma)
+        chosen = (apart < SPARSE) & (
+            gap / sigma < maximum(real(FAR_SIGMAS), FAR_NEIGHBOURS * apart)
+        )
+    if not chosen:
+        for axis in range(cloud.dim):
+            write(found.sizes, axes + axis, ORDER)
+        cells, side = real(1 << 3 * cloud.dim), real(ORDER)
+    lengths, summary = problem * LENGTHS, problem * SUMMARY
+    write(found.lengths, lengths + CELL, spacing * sigma)
+    write(found.lengths, lengths + GAP, gap)
+    write(found.lengths, lengths + DIAGONAL, diagonal)
+    write(found.summary, summary + CELLS, integer(cells))
+    write(found.summary, summary + SIDE, integer(side))
+    write(found.summary, summary + CHOSEN, integer(chosen))
+    write(found.summary, summary + SKIPPED, 1 - integer(chosen))
+
+
+@helper
+def _span(cloud: _Cloud, problem: int, axis: int) -> Any:
+    """Return the least and the greatest coordinate, from the first point's, and the means' gap."""
+    first = problem * cloud.total * cloud.dim + axis
+    origin, below, above, shift = read(cloud.points, first), real(0), real(0), real(0)
+    for start in range(0, cloud.total, BLOCK):
+        j = block(problem, cloud.total, start)
+        places = gather(cloud.points, first + integer(indices(start)) * cloud.dim, j) - origin
+        below, above = maximum(below, largest(-places, j)), maximum(above, largest(places, j))
+        shift += total(load(cloud.weights, j) * places, j)
+    return -below, above, shift
+
+
+@helper
+def _neighbours_apart(cloud: _Cloud, problem: int, sigma: float) -> float:
+    """Return the geometric mean of the distance to the next other place in a cloud, in sigmas."""
+    logs = real(0)
+    for probe in range(2 * PROBES):
+        size = where(probe < PROBES, cloud.count, cloud.total - cloud.count)
+        first = (problem * cloud.total + where(probe < PROBES, 0, cloud.count)) * cloud.dim
+        own = first + integer(probe % PROBES) * size // PROBES * cloud.dim
+        nearest = real(FARTHEST * FARTHEST)
+        for start in range(0, size, BLOCK):
+            j, at = block(0, size, start), first + integer(indices(start)) * cloud.dim
+            squares = real(at * 0)
+            for axis in range(cloud.dim):
+                step = (gather(cloud.points, at + axis, j) - read(cloud.points, own + axis)) / sigma
+                squares += step * step
+            nearest = minimum(nearest, -largest(-where(squares > 0, squares, nearest), j))
+        logs += log(maximum(nearest, real(NEAREST * NEAREST)))
+    apart: float = exp(logs / (4 * PROBES))
+    return apart
