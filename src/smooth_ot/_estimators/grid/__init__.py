@@ -1,6 +1,17 @@
 """The distance in a few dimensions, as the least flow between the smoothed clouds on a grid."""
 
 from .boxes import MAX_DIM, MEASURING, TRAINING, Layout, Settings, layout
+from .choice import auto
 from .points import bounds, estimate
 
-__all__ = ["MAX_DIM", "MEASURING", "TRAINING", "Layout", "Settings", "bounds", "estimate", "layout"]
+__all__ = [
+    "MAX_DIM",
+    "MEASURING",
+    "TRAINING",
+    "Layout",
+    "Settings",
+    "auto",
+    "bounds",
+    "estimate",
+    "layout",
+]

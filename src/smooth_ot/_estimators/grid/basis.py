@@ -35,6 +35,8 @@ SMOOTH_TO_WAVES, SMOOTH_FROM_WAVES = 2, 3  # also multiply each wave by its gain
 DESCENT, DIVERGENCE = 4, 5  # minus the derivative of a sum of waves, and its adjoint
 KINDS = 6
 PI = math.pi
+# Fainter waves are dropped, before their products become subnormal numbers, which are slow.
+FAINT = 1e-7
 
 
 def matrices(grid: Grid, widths: Tensor, order: int) -> Tensor:
@@ -78,7 +80,8 @@ def _fill(
         j, k = block(0, size, start), indices(start)
         half = step * k
         sinc = where(k > 0, _sine(tables, cosines, size, k, j) / half, 1.0)
-        scatter(tables, gains + k, j, exp(-2 * half * half * width * width - order * log(sinc)))
+        gain = exp(-2 * half * half * width * width - order * log(sinc))
+        scatter(tables, gains + k, j, where(gain > FAINT, gain, 0.0))
 
     area = side * side
     for start in range(0, size * size, BLOCK):

@@ -1,9 +1,11 @@
-"""Choosing each problem's box of cells, and whether the grid is worth its work.
+"""Choosing each problem's box of cells, and how much work the grid may take.
 
-Work is counted as cells × (their number along all axes + POINTWISE_WORK), since every
-transform multiplies each cell by a row of a matrix. A unit is about 50 multiplications.
+A box's work is its cells × (its sizes' sum + POINTWISE_WORK), since each transform multiplies each
+cell by a row of a matrix. One unit is about 50 multiplications in all the iterations.
 """
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -17,9 +19,9 @@ from .survey import MAX_CELLS, MAX_SIDE, POINTWISE_WORK
 
 # The smallest box has 8^D cells, and each point reaches them all.
 MAX_DIM = 6
-# The work of flux: for each pair of points, and for each problem.
+# The work of flux, for each pair of points and for each problem.
 PAIR_WORK, FLUX_WORK = 16, 1.5e6
-# The stencil's nodes that are deposited or interpolated in one unit of work.
+# The nodes of stencils that are deposited or interpolated in one unit of work.
 NODES_PER_WORK = 4
 # Where flux would read high, the grid may take this many times as long.
 PRICE_OF_TRUTH = 4
@@ -28,18 +30,18 @@ PRICE_OF_TRUTH = 4
 class Settings(NamedTuple):
     iterations: int
     tolerance: float  # the relative error at which the iterations stop early
-    coarsest: float  # the cells' length in sigmas, in a large box
-    finest: float  # and in a small one
-    fine_cells: float  # the box whose cells are one sigma long has this many
-    # By dimension: the work that is granted where flux would read high, however few the points.
-    allowances: tuple[float, ...]
+    coarsest: float  # the length of a large box's cells, in sigmas
+    cheap_cells: float  # a small box's cells are made finer until it has about this many
+    # For each dimension: the work that is granted where flux would read high, to any clouds.
+    allowances: dict[int, float]
 
 
-# From 1.2 sigmas on, near copies' gradients are 15% off. The allowances reach points 7 sigmas
-# apart in clouds of some hundreds, up to 3-D. In 4-D they cover boxes of 15 sigmas.
-TRAINING = Settings(20, 0.01, 1.15, 0.6, 8e3, (0, 0, 3e8, 3e8, 4e7, 0, 0))
-# The critic's steepest slope converges far more slowly than the value.
-MEASURING = Settings(200, 0.0, 1.0, 0.5, 5e5, (0, 0, 1e9, 1e9, 1e9, 1e9, 1e9))
+# With cells of 1.2 sigmas, the gradients for near copies come close to being 15% off. Up to 3-D,
+# the allowances reach the sigma at which some hundreds of points are sparse enough for flux. In
+# 4-D they cover a box of 15 sigmas.
+TRAINING = Settings(20, 0.01, 1.15, 2500, {2: 3e8, 3: 3e8, 4: 4e7})
+# The lower bound rests on the critic's steepest slope, which converges slowly.
+MEASURING = Settings(150, 0.0, 1.0, 1e5, dict.fromkeys(range(2, MAX_DIM + 1), 1e9))
 
 
 class Layout(NamedTuple):
@@ -47,58 +49,78 @@ class Layout(NamedTuple):
     settings: Settings
     points: Tensor  # (B, N + M, D), float64
     weights: Tensor  # (B, N + M): those of y are negative
-    origin: Tensor  # (B, 1, D): the first point of x, from which places are measured
-    offset: Tensor  # (B, 1, D): its place in the box, in cells
+    offset: Tensor  # (B, 1, D): the first point's place in the box, in cells
     cell: Tensor  # (B, 1): the length of a cell
-    least: Tensor  # (B, 1): the gap between the means
-    most: Tensor  # (B, 1): the diagonal of the points' box
-    skipped: Tensor | None  # (B,): if there are any, the problems left to flux. Their value is NaN.
+    gap: Tensor  # (B, 1): between the means
+    diagonal: Tensor  # (B, 1): of the points' own box
 
     def places(self, points: Tensor) -> Tensor:
         """Return the coordinates of (B, n, D) points, in cells."""
-        moved = points - self.origin
+        moved = points - self.points[:, :1]
         return torch.addcdiv(self.offset, moved, self.cell[..., None], out=moved)
+
+
+class Proposal(NamedTuple):
+    """A layout for all problems, which is of use only if all are chosen."""
+
+    layout: Layout
+    summary: Tensor  # (B, survey.SUMMARY)
+    any_chosen: bool
+    all_chosen: bool
+    any_oversized: bool
 
 
 def layout(
     clouds: Clouds, request: Request, settings: Settings = TRAINING, force: bool = False
 ) -> Layout | None:
-    """Return a box for each problem that should take the grid, or None if none should.
+    """Return the problems' boxes, or None unless the grid is worth its work for each of them.
 
-    With `force` all do, or a ValueError says why they cannot. Sigma must be positive.
+    With `force` any work will do, and a ValueError says what does not fit. Sigma must be positive.
     """
-    _, count, dim = clouds.x.shape
-    total = count + clouds.y.shape[1]
-    if request.noise != "gaussian" or not 2 <= dim <= MAX_DIM:
-        if force:
-            raise ValueError(
-                f"estimator='grid' needs Gaussian noise and 2 to {MAX_DIM} dimensions, not"
-                f" {request.noise} noise and {dim}. Use estimator='auto'."
-            )
+    proposal = propose(clouds, request, settings, force)
+    if proposal is not None and proposal.all_chosen:
+        return proposal.layout
+    if not force:
         return None
-    flux, deposits = FLUX_WORK + PAIR_WORK * count * (total - count), total * ORDER**dim
-    if_true, if_high = flux, max(PRICE_OF_TRUTH * flux, settings.allowances[dim])
-    if dim > 4 and not settings.allowances[dim]:  # flux is within its limits there
-        if_high = flux
-    budgets = [torch.inf if force else w - deposits / NODES_PER_WORK for w in (if_true, if_high)]
-    if ORDER**dim * (ORDER * dim + POINTWISE_WORK) > budgets[1]:
+    if proposal is None:
+        raise ValueError(
+            f"estimator='grid' needs Gaussian noise and at most {MAX_DIM} dimensions, but the noise"
+            f" is {request.noise} and there are {clouds.x.shape[2]}. Use estimator='auto'."
+        )
+    raise ValueError(
+        "estimator='grid' needs a cell for about every sigma, and these clouds span more than"
+        f" {MAX_CELLS:,} cells, or {MAX_SIDE:,} along one axis. Raise sigma, remove far points,"
+        " or use estimator='auto'."
+    )
+
+
+def propose(clouds: Clouds, request: Request, settings: Settings, force: bool) -> Proposal | None:
+    """Survey the problems, with one read by the host. Return None where the shapes rule it out."""
+    (_, count, dim), others = clouds.x.shape, clouds.y.shape[1]
+    if request.noise != "gaussian" or not 2 <= dim <= MAX_DIM:
+        return None
+    flux, allowance = flux_work(count, others), settings.allowances.get(dim, 0.0)
+    deposits = (count + others) * ORDER**dim / NODES_PER_WORK
+    if_true = torch.inf if force else flux - deposits
+    if_high = max(if_true, PRICE_OF_TRUTH * flux - deposits, allowance) if allowance else if_true
+    if box_work([ORDER] * dim) > if_high:
         return None
 
     points = torch.cat([clouds.x, clouds.y], 1).double()
     weights = torch.cat([clouds.a, -clouds.b], 1)
-    rules = survey.Rules(*budgets, settings.coarsest, settings.finest, settings.fine_cells)
+    # Above 3-D most boxes are too large, and cropping is tried only to save a long flux.
+    oversized = allowance if allowance and (dim <= 3 or flux > 10 * allowance) else torch.inf
+    rules = survey.Rules(if_true, if_high, oversized, settings.coarsest, float(settings.cheap_cells))
     found = survey.survey(request, points, weights, count, rules)
-    cells, side, any_chosen, any_skipped = found.summary.amax(0).tolist()
-    if force and any_skipped:
-        raise ValueError(
-            f"estimator='grid' needs a cell for about every sigma, and these clouds span more than"
-            f" {MAX_CELLS:,} cells, or {MAX_SIDE:,} along one axis. Raise sigma, remove far"
-            " points, or use estimator='auto'."
-        )
-    if not any_chosen:
-        return None
+    cells, side, chosen, declined, too_large = found.summary.amax(0).tolist()
     grid = Grid(found.sizes, cells, side, request.triton)
-    skipped = found.summary[:, survey.SKIPPED].bool() if any_skipped else None
-    cell, least, most = found.lengths.split(1, 1)
-    origin = points[:, :1]
-    return Layout(grid, settings, points, weights, origin, found.offset, cell, least, most, skipped)
+    boxes = Layout(grid, settings, points, weights, found.offset, *found.lengths.split(1, 1))
+    return Proposal(boxes, found.summary, bool(chosen), not declined, bool(too_large))
+
+
+def flux_work(count: float, others: float) -> float:
+    return FLUX_WORK + PAIR_WORK * count * others
+
+
+def box_work(sizes: Sequence[float]) -> float:
+    return math.prod(sizes) * (sum(sizes) + POINTWISE_WORK)

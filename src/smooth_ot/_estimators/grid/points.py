@@ -21,12 +21,18 @@ DISCRETISATION = 0.02
 
 
 def estimate(clouds: Clouds, request: Request, layout: Layout) -> Estimate:
-    """Return the value and the wanted gradients. Those of skipped problems are meaningless."""
-    parts = [_estimate(clouds, request, rows, part) for rows, part in _chunks(layout)]
+    return joined([_estimate(clouds, request, rows, part) for rows, part in _chunks(layout)])
+
+
+def joined(parts: list[Estimate], order: Tensor | None = None) -> Estimate:
+    """Return the estimates of several batches as one, with its problems in `order`."""
     if len(parts) == 1:
         return parts[0]
+    rows = slice(None) if order is None else order
     value, *gradients = zip(*parts, strict=True)
-    return Estimate(torch.cat(value), *(None if g[0] is None else torch.cat(g) for g in gradients))
+    return Estimate(
+        torch.cat(value)[rows], *(None if g[0] is None else torch.cat(g)[rows] for g in gradients)
+    )
 
 
 def bounds(request: Request, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
@@ -69,8 +75,6 @@ def _estimate(clouds: Clouds, request: Request, rows: slice, layout: Layout) -> 
 
 def _solve(layout: Layout, places: Tensor, sigma: Tensor) -> tuple[solver.Solution, Tensor]:
     """Return the solution for masses scaled to sum to 1 in absolute value, and their true sum."""
-    if layout.skipped is not None:
-        places.masked_fill_(layout.skipped[:, None, None], ORDER // 2 - 1)
     masses = splines.deposit(layout.grid, places, layout.weights)
     mass = torch.linalg.vector_norm(masses, 1, 1, keepdim=True)
     # Equal clouds leave only rounding errors, and dividing by infinity clears those.
@@ -81,11 +85,8 @@ def _solve(layout: Layout, places: Tensor, sigma: Tensor) -> tuple[solver.Soluti
 
 def _to_length(layout: Layout, in_cells: Tensor) -> Tensor:
     """Convert to the clouds' units, within the bounds that need no solver."""
-    least = layout.least.masked_fill(layout.least <= _rounding(layout) * layout.most, 0)
-    value = (in_cells * layout.cell).clamp_(least, layout.most)
-    return (
-        value if layout.skipped is None else value.masked_fill_(layout.skipped[:, None], torch.nan)
-    )
+    gap = layout.gap.masked_fill(layout.gap <= _rounding(layout) * layout.diagonal, 0)
+    return (in_cells * layout.cell).clamp_(gap, layout.diagonal)
 
 
 def _rounding(layout: Layout) -> float:

@@ -40,12 +40,12 @@ from .loops import apply_along, single
 from .vectors import LANES
 
 # Near the limit of 2, where the iterations stop contracting. At 1.9 the critic oscillates.
-RELAXATION = 1.8
+RELAXATION = 1.7
 # τ over the typical length of the first flow's vectors. Less is slow for thin flows, and more for
 # faint ones.
-THRESHOLD = 1.1
+THRESHOLD = 0.8
 # In fewer iterations, the value can pause by chance.
-MIN_ITERATIONS = 9
+MIN_ITERATIONS = 11
 # Keeps 0/0 out of equal clouds, and is far below any flow of masses that sum to 1.
 TINY = 1e-18
 

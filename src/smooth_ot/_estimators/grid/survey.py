@@ -28,7 +28,6 @@ from ..._compiled.primitives import (
     write,
 )
 from ..contract import Request
-from .loops import ORDER
 from .splines import REACH
 from .vectors import LANES
 
@@ -39,6 +38,9 @@ POINTWISE_WORK = 40
 # In sigmas. The walls reflect the noise. Clouds much smaller than sigma differ only in higher
 # moments, whose flows lie further out, and so get the wide margin.
 MARGIN, WIDE_MARGIN = 3.5, 5.0
+# In sigmas: the shortest cells, and those of a box that is just cheap. From there on they grow
+# only as this root of the volume, so that a box ten times as large reaches the coarsest.
+FINEST, CHEAP_SPACING, SLOW_GROWTH = 0.35, 0.86, 8
 # Flux is within about 3% if neighbours are this many sigmas apart, so that their flows do not meet,
 SPARSE = 7.0
 # or if the means are so many sigmas and so many neighbours apart that all flows go one way.
@@ -48,20 +50,21 @@ PROBES = 32
 # A distance beyond these, in sigmas, says no more about the flows' overlap.
 NEAREST, FARTHEST = 0.5, 32.0
 
-CELLS, SIDE, CHOSEN, SKIPPED, SUMMARY = range(5)
+# A problem is oversized if its box is large, and flux would be high or slow.
+CELLS, SIDE, CHOSEN, DECLINED, OVERSIZED, SUMMARY = range(6)
 CELL, GAP, DIAGONAL, LENGTHS = range(4)
 
 
 class Rules(NamedTuple):
     if_true: float  # the work that the grid may take if flux would be true
     if_high: float  # and if it would read high
+    oversized: float  # the work from which on smaller boxes should be tried
     coarsest: float
-    finest: float
-    fine_cells: float
+    cheap_cells: float
 
 
 class Survey(NamedTuple):
-    sizes: Tensor  # (B, D): a skipped problem has the smallest box
+    sizes: Tensor  # (B, D)
     offset: Tensor  # (B, 1, D): the first point's place, in cells
     extents: Tensor  # (B, D), in sigmas
     lengths: Tensor  # (B, LENGTHS)
@@ -103,9 +106,10 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
         volume += log(extent + 2 * MARGIN)
     gap, diagonal = sqrt(gap), sqrt(diagonal)
 
-    # Small boxes cost little, and get finer cells. The power joins the two ends smoothly.
-    spacing = exp((volume - log(real(rules.fine_cells))) / 8)
-    spacing = minimum(maximum(spacing, real(rules.finest)), real(rules.coarsest))
+    # Small boxes get finer cells, because a ridge of the critic snaps to them.
+    excess = volume - log(real(rules.cheap_cells))
+    spacing = minimum(exp(excess / cloud.dim), CHEAP_SPACING * exp(excess / SLOW_GROWTH))
+    spacing = minimum(maximum(spacing, real(FINEST)), real(rules.coarsest))
     margin = MARGIN + (WIDE_MARGIN - MARGIN) * exp(-diagonal / (3 * sigma))
     cells, side, work = real(1), real(0), real(POINTWISE_WORK)
     for axis in range(cloud.dim):
@@ -118,16 +122,14 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
         cells, side, work = cells * size, maximum(side, size), work + size
     work *= cells
 
-    chosen = (cells <= MAX_CELLS) & (side <= MAX_SIDE) & (work <= rules.if_high)
-    if chosen & (work > rules.if_true):
+    wanted = work <= rules.if_true
+    if not wanted:
         apart = _neighbours_apart(cloud, problem, sigma)
-        chosen = (apart < SPARSE) & (
-            gap / sigma < maximum(real(FAR_SIGMAS), FAR_NEIGHBOURS * apart)
-        )
-    if not chosen:
-        for axis in range(cloud.dim):
-            write(found.sizes, axes + axis, ORDER)
-        cells, side = real(1 << 3 * cloud.dim), real(ORDER)
+        far = gap / sigma >= maximum(real(FAR_SIGMAS), FAR_NEIGHBOURS * apart)
+        wanted = (apart < SPARSE) & (not far)
+    chosen = wanted & (work <= rules.if_high) & (cells <= MAX_CELLS) & (side <= MAX_SIDE)
+    oversized = (work > rules.oversized) & (wanted | (rules.if_true > rules.oversized))
+    cells, side = where(chosen, cells, real(0)), where(chosen, side, real(0))
     lengths, summary = problem * LENGTHS, problem * SUMMARY
     write(found.lengths, lengths + CELL, spacing * sigma)
     write(found.lengths, lengths + GAP, gap)
@@ -135,7 +137,8 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
     write(found.summary, summary + CELLS, integer(cells))
     write(found.summary, summary + SIDE, integer(side))
     write(found.summary, summary + CHOSEN, integer(chosen))
-    write(found.summary, summary + SKIPPED, 1 - integer(chosen))
+    write(found.summary, summary + DECLINED, 1 - integer(chosen))
+    write(found.summary, summary + OVERSIZED, integer(oversized))
 
 
 @helper
