@@ -57,16 +57,17 @@ def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer)
 
 
 def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: Any) -> None:
-    target, place, step = out
+    target, axes = out
     for start in range(first, stop, BLOCK // 32):
-        point = start + tl.arange(0, BLOCK // 32)[:, None]
-        inside, nodes, shares, area = _plane(stencils, problem, point, stop, axis)
-        sums = shares * 0
-        for layer in range(_layers(stencils)):
-            node, share, _ = _axes(stencils, problem, point, stop, axis, layer, 0, stencils.dim - 2)
-            sums += share * tl.load(nodes + node * area, mask=inside, other=0)
-        values = tl.sum(sums * shares, 1, keep_dims=True)
-        tl.store(target + place + (point - first) * step, values, mask=point < stop)
+        point, outer = start + tl.arange(0, BLOCK // 32)[:, None], stencils.dim - 2
+        for k in range(axes):
+            inside, nodes, shares, area = _plane(stencils, problem, point, stop, axis + k)
+            sums = shares * 0
+            for layer in range(_layers(stencils)):
+                node, share, _ = _axes(stencils, problem, point, stop, axis + k, layer, 0, outer)
+                sums += share * tl.load(nodes + node * area, mask=inside, other=0)
+            values = tl.sum(sums * shares, 1, keep_dims=True)
+            tl.store(target + point * axes + k, values, mask=point < stop)
 
 
 def _layers(stencils: Any) -> Any:
@@ -97,8 +98,9 @@ def _axes(
 
     The octal digits of `entry` count the stencil's nodes along each.
     """
+    dtype: tl.constexpr = stencils.table.dtype.element_ty
     nodes = tl.cast(point + entry, tl.int64) * 0
-    shares, cells = tl.cast(nodes + 1, tl.float64), tl.full((), 1, tl.int64)
+    shares, cells = tl.cast(nodes + 1, dtype), tl.full((), 1, tl.int64)
     for axis in range(low, high):
         size = tl.load(stencils.sizes + problem * stencils.dim + axis)
         place = tl.load(stencils.places + point * stencils.dim + axis, mask=point < stop, other=0)
@@ -106,7 +108,7 @@ def _axes(
         node = tl.maximum(0, tl.minimum(tl.cast(place, tl.int64), size - ORDER))
         digit = (entry >> 3 * (high - 1 - axis)) % ORDER
         coefficients = stencils.table + tl.where(axis == derivative, PLANE, 0) + digit
-        fraction, share = place - node, shares * 0
+        fraction, share = tl.cast(place - node, dtype), shares * 0
         for power in tl.static_range(ORDER):
             share = share * fraction + tl.load(coefficients + power * ORDER)
         nodes, shares, cells = nodes * size + node + digit, shares * share, cells * size

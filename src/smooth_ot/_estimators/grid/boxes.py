@@ -41,23 +41,24 @@ class Settings(NamedTuple):
 # 4-D they cover a box of 15 sigmas.
 TRAINING = Settings(20, 0.01, 1.15, 2500, {2: 3e8, 3: 3e8, 4: 4e7})
 # The lower bound rests on the critic's steepest slope, which converges slowly.
-MEASURING = Settings(150, 0.0, 1.0, 1e5, dict.fromkeys(range(2, MAX_DIM + 1), 1e9))
+MEASURING = Settings(250, 0.0, 1.0, 1e5, dict.fromkeys(range(2, MAX_DIM + 1), 1e9))
 
 
 class Layout(NamedTuple):
     grid: Grid
     settings: Settings
-    points: Tensor  # (B, N + M, D), float64
+    places: Tensor  # (B, N + M, D), float64: the points' coordinates in the box, in cells
     weights: Tensor  # (B, N + M): those of y are negative
-    offset: Tensor  # (B, 1, D): the first point's place in the box, in cells
-    cell: Tensor  # (B, 1): the length of a cell
-    gap: Tensor  # (B, 1): between the means
-    diagonal: Tensor  # (B, 1): of the points' own box
+    # The rest is as in the survey.
+    origin: Tensor
+    offset: Tensor
+    cell: Tensor
+    least: Tensor
+    most: Tensor
+    thinness: Tensor
 
-    def places(self, points: Tensor) -> Tensor:
-        """Return the coordinates of (B, n, D) points, in cells."""
-        moved = points - self.points[:, :1]
-        return torch.addcdiv(self.offset, moved, self.cell[..., None], out=moved)
+    def places_of(self, points: Tensor) -> Tensor:
+        return torch.addcdiv(self.offset, points - self.origin, self.cell[..., None])
 
 
 class Proposal(NamedTuple):
@@ -96,7 +97,7 @@ def layout(
 
 def propose(clouds: Clouds, request: Request, settings: Settings, force: bool) -> Proposal | None:
     """Survey the problems, with one read by the host. Return None where the shapes rule it out."""
-    (_, count, dim), others = clouds.x.shape, clouds.y.shape[1]
+    (problems, count, dim), others = clouds.x.shape, clouds.y.shape[1]
     if request.noise != "gaussian" or not 2 <= dim <= MAX_DIM:
         return None
     flux, allowance = flux_work(count, others), settings.allowances.get(dim, 0.0)
@@ -106,15 +107,19 @@ def propose(clouds: Clouds, request: Request, settings: Settings, force: bool) -
     if box_work([ORDER] * dim) > if_high:
         return None
 
-    points = torch.cat([clouds.x, clouds.y], 1).double()
+    points = clouds.a.new_empty(problems, count + others, dim)
+    points[:, :count], points[:, count:] = clouds.x, clouds.y
     weights = torch.cat([clouds.a, -clouds.b], 1)
     # Above 3-D most boxes are too large, and cropping is tried only to save a long flux.
     oversized = allowance if allowance and (dim <= 3 or flux > 10 * allowance) else torch.inf
-    rules = survey.Rules(if_true, if_high, oversized, settings.coarsest, float(settings.cheap_cells))
+    rules = survey.Rules(
+        if_true, if_high, oversized, settings.coarsest, float(settings.cheap_cells)
+    )
     found = survey.survey(request, points, weights, count, rules)
     cells, side, chosen, declined, too_large = found.summary.amax(0).tolist()
     grid = Grid(found.sizes, cells, side, request.triton)
-    boxes = Layout(grid, settings, points, weights, found.offset, *found.lengths.split(1, 1))
+    measured = found.origin, found.offset, found.cell, found.least, found.most, found.thinness
+    boxes = Layout(grid, settings, points, weights, *measured)
     return Proposal(boxes, found.summary, bool(chosen), not declined, bool(too_large))
 
 

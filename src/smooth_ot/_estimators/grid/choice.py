@@ -12,8 +12,9 @@ from .boxes import TRAINING, Layout, box_work, layout, propose
 from .cropping import Estimator
 from .points import estimate, joined
 
-# Where most mass moves far, noise of this share of the way changes the value by about 1%.
-UNNOTICED_NOISE = 1 / 24
+# Where the means' gap is this share of the typical distance between x and y, most mass moves far.
+# Noise of the second share of the way then changes the value by about 1% at most.
+ALIGNED, UNNOTICED_NOISE = 0.6, 1 / 24
 
 
 def auto(clouds: Clouds, request: Request, otherwise: Estimator) -> Estimate:
@@ -54,15 +55,17 @@ def _oversized(
     clouds: Clouds, request: Request, otherwise: Estimator, whole: Layout, row: int, fits: bool
 ) -> Estimate | None:
     """Estimate one problem on smaller boxes than its own, if there is a way."""
-    gap, diagonal, sigma = torch.cat([whole.gap[row], whole.diagonal[row], request.sigma[0]]).tolist()
-    if gap > diagonal / 2 and UNNOTICED_NOISE * gap > sigma:
-        wider = _forced(clouds, replace(request, sigma=UNNOTICED_NOISE * whole.gap[row, None]))
-        return wider._replace(sigma=None if wider.sigma is None else torch.zeros_like(wider.sigma))
+    gap, most, sigma = torch.cat([whole.least[row], whole.most[row], request.sigma[0]]).tolist()
+    if gap > ALIGNED * most and UNNOTICED_NOISE * gap > 1.1 * sigma:
+        wider = replace(request, sigma=UNNOTICED_NOISE * whole.least[row, None])
+        found = auto(clouds, wider, otherwise)
+        return found._replace(sigma=None if found.sigma is None else torch.zeros_like(found.sigma))
     rival = box_work(whole.grid.sizes[row].tolist()) if fits else torch.inf
-    core = cropping.find_core(whole.points[row], clouds.x.shape[1], sigma, rival)
+    core = cropping.find_core(clouds.x[0], clouds.y[0], sigma, rival)
     if core is None:
         return None
-    return cropping.estimate(clouds, request, core, _forced, partial(auto, otherwise=otherwise))
+    found = cropping.estimate(clouds, request, core, _forced, partial(auto, otherwise=otherwise))
+    return found._replace(value=found.value.clamp(gap, most))
 
 
 def _forced(clouds: Clouds, request: Request) -> Estimate:

@@ -18,8 +18,8 @@ from torch import Tensor
 
 from ..contract import Clouds, Estimate, Request
 from .boxes import PRICE_OF_TRUTH, TRAINING, box_work, flux_work
+from .loops import ORDER
 from .survey import MAX_CELLS, MAX_SIDE
-from .vectors import LANES
 
 Estimator = Callable[[Clouds, Request], Estimate]
 
@@ -29,63 +29,77 @@ CANDIDATES, SAMPLE = 64, 2048
 RADII = [2 ** (step / 4) for step in range(8, 41)]
 # With this share of the points in it, a core is worth a grid for its accuracy alone.
 WORTHWHILE = 0.4
+# Where one box could hold all points, only so few are cropped that accuracy does not suffer.
+NEARLY_ALL = 0.98
 
 
 class Core(NamedTuple):
-    centre: Tensor  # (D,), float64
+    centre: Tensor  # (D,), in the clouds' dtype
     half_widths: Tensor  # (D,)
 
-    def reach(self, points: Tensor) -> Tensor:
-        """Return how many times the box must grow to hold each point."""
-        return (points - self.centre).div_(self.half_widths).abs_().amax(-1)
+    def outer(self, points: Tensor) -> Tensor:
+        """Return the indices of the (1, n, D) points outside the box."""
+        return ((points[0] - self.centre).abs_() > self.half_widths).any(1).nonzero()[:, 0]
 
-    def pull(self, points: Tensor) -> Tensor:
-        return self.centre + (points - self.centre) / self.reach(points).clamp_min(1)[..., None]
+    def pull(self, points: Tensor, outer: Tensor | None = None) -> Tensor:
+        outer = self.outer(points) if outer is None else outer
+        rays, reach, _ = self._rays(points[:, outer])
+        return points.index_copy(1, outer, self.centre + rays / reach)
 
     def pull_back(self, points: Tensor, gradients: Tensor) -> Tensor:
-        """Turn gradients at the pulled outer points into gradients in the points."""
+        """Turn gradients at the pulled points into gradients in the points."""
+        rays, reach, wall = self._rays(points)
+        along = (gradients * rays).sum(2, keepdim=True) / rays.gather(2, wall)
+        return torch.where(reach > 1, gradients.scatter_add(2, wall, -along) / reach, gradients)
+
+    def _rays(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the vectors from the centre, how many times they span the box, and on which axis."""
         rays = points - self.centre
-        reach, wall = (rays / self.half_widths).abs().max(-1, keepdim=True)
-        along = (gradients * rays).sum(-1, keepdim=True) / rays.gather(-1, wall)
-        return torch.where(reach > 1, gradients.scatter_add(-1, wall, -along) / reach, gradients)
+        reach, wall = (rays / self.half_widths).abs().max(2, keepdim=True)
+        return rays, reach, wall
 
 
-def find_core(points: Tensor, count: int, sigma: float, rival: float) -> Core | None:
-    """Return a box for the densest of `points`, whose first `count` are x's, if one is of use.
+def find_core(x: Tensor, y: Tensor, sigma: float, rival: float) -> Core | None:
+    """Return a box for the densest part of two clouds, if one is of use.
 
-    `rival` is the work of a grid for all of them, which is preferred unless it is twice as much.
+    `rival` is the work of one box for all points, or infinity if that is too large.
     """
-    total, dim = points.shape
-    sample = points[:: -(-total // SAMPLE)]
+    step = -(-(len(x) + len(y)) // SAMPLE)
+    sample = torch.cat([x[::step], y[::step]])
     candidates = sample[:: -(-len(sample) // CANDIDATES)]
-    distances = torch.cdist(candidates, sample, torch.inf) / sigma
+    distances = torch.cdist(candidates.double(), sample.double(), torch.inf) / sigma
     centre = candidates[distances.add_(1).reciprocal_().sum(1).argmax()]
-
-    offsets, radii = (sample - centre) / sigma, sample.new_tensor(RADII)[:, None]
-    inside = offsets.abs().amax(1) <= radii
-    extents = torch.minimum(offsets.amax(0), radii) - torch.maximum(offsets.amin(0), -radii)
-    radius, whole = None, flux_work(count, total - count)
-    for tried, share, extent in zip(RADII, inside.double().mean(1).tolist(), extents.tolist(), strict=True):
-        # Outer points can land on any wall.
-        sizes = [min(2 * tried, side + max(extent)) / TRAINING.coarsest + LANES for side in extent]
-        largest = 2 * tried / TRAINING.coarsest + 3 * LANES
-        grids, rest = 2 * box_work(sizes), flux_work(count * (1 - share), (total - count) * (1 - share))
-        if largest > MAX_SIDE or largest**dim > MAX_CELLS:
-            break
-        if grids > max(TRAINING.allowances[dim], PRICE_OF_TRUTH * rest):
-            break
-        useful = share >= WORTHWHILE or grids + rest < whole
-        radius = tried if useful and 2 * (grids + rest) < rival else radius
+    radius = _radius((sample - centre).double() / sigma, len(x), len(y), rival)
     if radius is None:
         return None
 
     # Where the points end sooner, so does the box. It leaves room for flows from afar to fan out.
-    offsets = points - centre
+    offsets = sample - centre
     offsets *= offsets.abs().amax(1, keepdim=True) <= radius * sigma
-    low, high = offsets.amin(0), offsets.amax(0)
+    low, high = offsets.aminmax(dim=0)
     room = (high - low).max() / 2 + RADII[0] * sigma
-    half_widths = ((high - low) / 2 + room).clamp_max(radius * sigma)
-    return Core(centre + (low + high) / 2, half_widths)
+    return Core(centre + (low + high) / 2, ((high - low) / 2 + room).clamp_max(radius * sigma))
+
+
+def _radius(offsets: Tensor, count: int, others: int, rival: float) -> float | None:
+    """Return the largest half-width that is affordable and of use, for a sample in sigmas."""
+    dim, best = offsets.shape[1], None
+    shares = (offsets.abs().amax(1, True) <= offsets.new_tensor(RADII)).double().mean(0).tolist()
+    extents = (offsets.amax(0) - offsets.amin(0)).tolist()
+    for radius, share in zip(RADII, shares, strict=True):
+        sides = [min(2 * radius, extent + max(extents)) for extent in extents]  # with the room
+        grids = 2 * box_work([side / TRAINING.coarsest + ORDER for side in sides])
+        rest = flux_work(count * (1 - share), others * (1 - share))
+        largest = 2 * radius / TRAINING.coarsest + 2 * ORDER
+        fits = largest <= MAX_SIDE and largest**dim <= MAX_CELLS
+        if not fits or grids > max(TRAINING.allowances[dim], PRICE_OF_TRUTH * rest):
+            break
+        if rival < torch.inf:
+            useful = share >= NEARLY_ALL and 2 * (grids + rest) < rival
+        else:
+            useful = share >= WORTHWHILE or grids + rest < flux_work(count, others)
+        best = radius if useful else best
+    return best
 
 
 def estimate(
@@ -93,10 +107,10 @@ def estimate(
 ) -> Estimate:
     """Add up the three terms, for one problem. `anyhow` estimates W(Z)."""
     sites = request.sites or (clouds.x, clouds.y)
-    outer = [(core.reach(site[0]) > 1).nonzero()[:, 0] for site in sites]
+    outer = [core.outer(site) for site in sites]
     if not sum(map(len, outer)):
         return on_grid(clouds, request)
-    cropped = on_grid(*_pulled(core, clouds, request))
+    cropped = on_grid(*_pulled(core, clouds, request, None if request.sites else outer))
     rest, rest_request, mass = _outside(core, clouds, request, outer)
     far, near = anyhow(rest, rest_request), on_grid(*_pulled(core, rest, rest_request))
 
@@ -104,9 +118,10 @@ def estimate(
         gradient, added, taken = cropped[1 + side], far[1 + side], near[1 + side]
         if gradient is None or added is None or taken is None:
             return None
-        pulled = gradient[:, outer[side]] - mass * taken[:, 1:]
-        own = core.pull_back(rest[side][:, 1:], pulled) + mass * added[:, 1:]
-        return gradient.index_copy_(1, outer[side], own).to(clouds.x.dtype)
+        scale = mass.to(gradient.dtype)
+        pulled = gradient[:, outer[side]] - scale * taken[:, 1:]
+        own = core.pull_back(rest[side][:, 1:], pulled) + scale * added[:, 1:]
+        return gradient.index_copy_(1, outer[side], own.to(gradient.dtype))
 
     def in_weights(side: int) -> Tensor | None:
         gradient, added, taken = cropped[3 + side], far[3 + side], near[3 + side]
@@ -118,21 +133,23 @@ def estimate(
     in_sigma = None
     if cropped.sigma is not None and far.sigma is not None and near.sigma is not None:
         in_sigma = cropped.sigma + mass * (far.sigma - near.sigma)
-    value = cropped.value + mass * (far.value - near.value).clamp_min(0)
+    value = cropped.value + mass * (far.value - near.value)
     return Estimate(value, in_points(0), in_points(1), in_weights(0), in_weights(1), in_sigma)
 
 
-def _pulled(core: Core, clouds: Clouds, request: Request) -> tuple[Clouds, Request]:
+def _pulled(
+    core: Core, clouds: Clouds, request: Request, outer: list[Tensor] | None = None
+) -> tuple[Clouds, Request]:
     sites = request.sites and (core.pull(request.sites[0]), core.pull(request.sites[1]))
-    pulled = clouds._replace(x=core.pull(clouds.x), y=core.pull(clouds.y))
-    return pulled, replace(request, sites=sites)
+    x, y = map(core.pull, clouds[:2], outer or (None, None))
+    return clouds._replace(x=x, y=y), replace(request, sites=sites)
 
 
 def _outside(
     core: Core, clouds: Clouds, request: Request, outer: list[Tensor]
 ) -> tuple[Clouds, Request, Tensor]:
     """Return Z, with the centre first in each cloud and weights that sum to 1, and its true mass."""
-    centre = core.centre.to(clouds.x.dtype)[None, None]
+    centre = core.centre[None, None]
     a, b = clouds.a[:, outer[0]], clouds.b[:, outer[1]]
     # The centre stands in for the other cloud's outer mass, and holds a little of both.
     a_mass, b_mass = a.sum(1, True), b.sum(1, True)

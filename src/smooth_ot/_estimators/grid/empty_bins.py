@@ -21,20 +21,21 @@ OWN_SHARE, TRUSTED = 0.343, 0.2
 
 
 def weights_gradients(
-    layout: Layout, critic: Tensor, places: Tensor, sites: Tensor | None, count: int
+    layout: Layout, critic: Tensor, sites: Tensor | None, count: int
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients in a and b, at `sites` if those differ from the points."""
-    values = splines.interpolate(layout.grid, critic, places)
+    grid, places = layout.grid, layout.places
+    values = splines.interpolate(grid, critic, places)
     if sites is None:
         return values[:, :count] * layout.cell, values[:, count:] * -layout.cell
 
-    grid, sites = layout.grid, layout.places(sites)
+    sites = layout.places_of(sites)
     within = torch.minimum(sites.clamp_min(ORDER // 2 - 1), grid.sizes[:, None] - ORDER // 2)
     weighted = layout.weights.ne(0).to(places.dtype)
     crowd = splines.interpolate(grid, splines.deposit(grid, places, weighted), within)
     trust = (crowd / (TRUSTED * OWN_SHARE ** places.shape[2])).clamp_(0, 1)
     trust *= (sites == within).all(2)
-    solved = splines.interpolate(grid, critic, within)
+    solved = splines.interpolate(grid, critic, within).double()
 
     ranks = weighted.cumsum(1)
     evenly = torch.linspace(0.5 / ANCHORS, 1, ANCHORS, dtype=ranks.dtype, device=ranks.device)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._compiled import helper
 from ..._compiled.primitives import Pointer, Values
-from .vectors import LANES, load, multiply_add, repeat, store, total
+from .vectors import LANES, lane, load, multiply_add, repeat, store, total
 
 TRITON_TWIN = "smooth_ot._estimators.grid.blocks"
 # The nodes that a point reaches along each axis: the order of the B-spline, and one vector.
@@ -55,86 +55,99 @@ def apply_along(
             for index in range(last + 1):
                 at, result = out + (row + index) * step, sums[index]
                 if add:
-                    result = multiply_add(repeat(np.float32(1)), load(fields, at), result)
+                    result = multiply_add(repeat(result, 1), load(fields, at), result)
                 store(fields, at, result)
 
 
 @helper
 def _eight_rows(left: Pointer, at: int, last: int, size: int, panel: Any) -> Any:
     """Return 8 rows times the panel. Eight sums hide the latency of the multiplications."""
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = repeat(np.float32(0))
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = repeat(left, 0)
     for k in range(size):
         vector = load(panel, k * LANES)
-        s0 = multiply_add(repeat(left[at + k]), vector, s0)
-        s1 = multiply_add(repeat(left[at + min(1, last) * size + k]), vector, s1)
-        s2 = multiply_add(repeat(left[at + min(2, last) * size + k]), vector, s2)
-        s3 = multiply_add(repeat(left[at + min(3, last) * size + k]), vector, s3)
-        s4 = multiply_add(repeat(left[at + min(4, last) * size + k]), vector, s4)
-        s5 = multiply_add(repeat(left[at + min(5, last) * size + k]), vector, s5)
-        s6 = multiply_add(repeat(left[at + min(6, last) * size + k]), vector, s6)
-        s7 = multiply_add(repeat(left[at + min(7, last) * size + k]), vector, s7)
+        s0 = multiply_add(repeat(left, left[at + k]), vector, s0)
+        s1 = multiply_add(repeat(left, left[at + min(1, last) * size + k]), vector, s1)
+        s2 = multiply_add(repeat(left, left[at + min(2, last) * size + k]), vector, s2)
+        s3 = multiply_add(repeat(left, left[at + min(3, last) * size + k]), vector, s3)
+        s4 = multiply_add(repeat(left, left[at + min(4, last) * size + k]), vector, s4)
+        s5 = multiply_add(repeat(left, left[at + min(5, last) * size + k]), vector, s5)
+        s6 = multiply_add(repeat(left, left[at + min(6, last) * size + k]), vector, s6)
+        s7 = multiply_add(repeat(left, left[at + min(7, last) * size + k]), vector, s7)
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
 @helper
 def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer) -> None:
     """Add the weights of the points from `first` to `stop` to the nodes around them."""
-    offsets, shares = _rows(stencils, problem)
+    (offsets, layers, step), field = _layers(stencils, problem), stencils.field
     for point in range(first, stop):
-        corner, row = _stencil(stencils, problem, point, -1, weights[point], shares)
-        for index in range(len(offsets)):
-            at = corner + offsets[index]
-            masses = multiply_add(repeat(shares[index]), row, load(stencils.field, at))
-            store(stencils.field, at, masses)
+        corner, column, row = _stencil(stencils, problem, point, -1, weights[point], layers)
+        for layer in range(len(layers)):
+            masses = multiply_add(repeat(row, layers[layer]), row, repeat(row, 0))
+            for k in range(ORDER):
+                at = corner + offsets[layer] + k * step
+                store(
+                    field, at, multiply_add(repeat(row, lane(column, k)), masses, load(field, at))
+                )
 
 
 @helper
 def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: Any) -> None:
-    """Interpolate the field at those points, or its derivative along `axis` if that is not -1.
+    """Interpolate the field at those points, or its derivatives along the axes from `axis` on.
 
-    `out` holds a pointer, the place in it for the first point, and the step to the next.
+    `out` holds a pointer, and how many numbers it takes for a point. The axis −1 is the value.
     """
-    offsets, shares = _rows(stencils, problem)
-    target, start, step = out
+    (offsets, layers, step), field = _layers(stencils, problem), stencils.field
+    (target, axes), zero = out, repeat(field, 0)
     for point in range(first, stop):
-        corner, row = _stencil(stencils, problem, point, axis, 1.0, shares)
-        sums = zero = repeat(0.0)
-        for index in range(len(offsets)):
-            values = load(stencils.field, corner + offsets[index])
-            sums = multiply_add(repeat(shares[index]), values, sums)
-        target[start + (point - first) * step] = total(multiply_add(sums, row, zero))
+        for index in range(axes):
+            corner, column, row = _stencil(stencils, problem, point, axis + index, 1.0, layers)
+            sums = zero
+            for layer in range(len(layers)):
+                plane = zero
+                for k in range(ORDER):
+                    values = load(field, corner + offsets[layer] + k * step)
+                    plane = multiply_add(repeat(row, lane(column, k)), values, plane)
+                sums = multiply_add(repeat(row, layers[layer]), plane, sums)
+            target[point * axes + index] = total(multiply_add(sums, row, zero))
 
 
 @helper
-def _rows(stencils: Any, problem: int) -> Any:
-    """Return how far each row of a stencil is from its corner, and room for the rows' shares."""
-    offsets = np.empty(1 << 3 * (stencils.dim - 1), np.int64)
-    offsets[0], count = 0, 1
-    for axis in range(1, stencils.dim):
-        size = stencils.sizes[problem * stencils.dim + axis]
+def _layers(stencils: Any, problem: int) -> Any:
+    """A stencil is layers of 8 by 8 nodes. Return their offsets, room for their shares, and the
+    step between a layer's rows. On a line, all rows are the same one.
+    """
+    dim, sizes = stencils.dim, stencils.sizes
+    offsets, count = np.empty(1 << 3 * max(dim - 2, 0), np.int64), 1
+    offsets[0], step = 0, sizes[problem * dim + dim - 1] * (dim > 1)
+    for axis in range(1, dim - 1):
         count *= ORDER
+        size = sizes[problem * dim + axis] * (step if axis == dim - 2 else 1)
         for index in range(count - 1, -1, -1):
             offsets[index] = (offsets[index // ORDER] + index % ORDER) * size
-    return offsets, np.empty(len(offsets), np.float64)
+    return offsets, np.full(len(offsets), stencils.table[0]), step
 
 
 @helper
 def _stencil(
-    stencils: Any, problem: int, point: int, derivative: int, weight: float, shares: Any
+    stencils: Any, problem: int, point: int, derivative: int, weight: float, layers: Any
 ) -> Any:
-    """Fill in the shares of a point's rows. Return its first node, and the shares within a row."""
-    shares[0], count, corner = weight, 1, 0
-    row = zero = repeat(0.0)
+    """Fill in a point's shares by layer. Return its first node, and its shares by row and in one."""
+    layers[0], count, corner = weight, 1, 0
+    zero = repeat(stencils.table, 0)
+    column = row = repeat(zero, 1 / ORDER)
     for axis in range(stencils.dim):
-        if axis > 0:
+        if axis > 1:
             for index in range(count - 1, -1, -1):
-                store(shares, index * ORDER, multiply_add(repeat(shares[index]), row, zero))
+                store(
+                    layers, index * ORDER, multiply_add(repeat(zero, layers[index]), column, zero)
+                )
             count *= ORDER
         size = stencils.sizes[problem * stencils.dim + axis]
         place = stencils.places[point * stencils.dim + axis] - (ORDER // 2 - 1)
         node = max(0, min(int(place), size - ORDER))
-        corner, row = corner * size + node, zero
+        corner, column, row = corner * size + node, row, zero
         for power in range(ORDER):
             coefficients = load(stencils.table, ((axis == derivative) * ORDER + power) * ORDER)
-            row = multiply_add(row, repeat(place - node), coefficients)
-    return problem * stencils.cells + corner, row
+            row = multiply_add(row, repeat(zero, place - node), coefficients)
+    return problem * stencils.cells + corner, column, row

@@ -10,8 +10,8 @@ from . import solver, splines
 from .boxes import Layout
 from .empty_bins import weights_gradients
 from .loops import ORDER
+from .survey import EPSILON
 
-EPSILON = torch.finfo(torch.float64).eps
 # The float32 numbers of the problems that are solved together. A CPU reuses blocks of this size,
 # where it would clear fresh pages for larger ones. A GPU wants few launches.
 CPU_NUMBERS, GPU_NUMBERS = 2**22, 2**28
@@ -42,29 +42,28 @@ def bounds(request: Request, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:
     """
     brackets = []
     for rows, part in _chunks(layout):
-        solution, mass = _solve(part, part.places(part.points), request.sigma[rows])
+        solution, mass = _solve(part, request.sigma[rows])
         lower, upper = solution.bounds()
         three = [lower * (1 - DISCRETISATION), solution.value, upper * (1 + DISCRETISATION)]
-        brackets.append(_to_length(part, torch.cat(three, 1) * mass))
+        brackets.append((torch.cat(three, 1) * mass * part.cell).clamp_(part.least, part.most))
     lower, value, upper = torch.cat(brackets).split(1, 1)
     return lower, value.clamp(lower, upper), upper
 
 
 def _estimate(clouds: Clouds, request: Request, rows: slice, layout: Layout) -> Estimate:
     wanted, sigma, count = request.wanted, request.sigma[rows], clouds.x.shape[1]
-    places = layout.places(layout.points)
-    solution, mass = _solve(layout, places, sigma)
+    solution, mass = _solve(layout, sigma)
 
     def in_points(own: slice) -> Tensor:
-        slopes = splines.differentiate(layout.grid, solution.critic, places[:, own])
-        return slopes.mul_(layout.weights[:, own, None]).to(clouds.x.dtype)
+        slopes = splines.differentiate(layout.grid, solution.critic, layout.places[:, own])
+        return slopes.to(clouds.x.dtype).mul_(layout.weights[:, own, None].to(clouds.x.dtype))
 
     a = b = None
     if wanted.a or wanted.b:
         sites = torch.cat([cloud[rows] for cloud in request.sites], 1) if request.sites else None
-        a, b = weights_gradients(layout, solution.critic, places, sites, count)
+        a, b = weights_gradients(layout, solution.critic, sites, count)
     return Estimate(
-        value=_to_length(layout, solution.value * mass),
+        value=(solution.value * mass * layout.cell).clamp_(layout.least, layout.most),
         x=in_points(slice(count)) if wanted.x else None,
         y=in_points(slice(count, None)) if wanted.y else None,
         a=a if wanted.a else None,
@@ -73,25 +72,14 @@ def _estimate(clouds: Clouds, request: Request, rows: slice, layout: Layout) -> 
     )
 
 
-def _solve(layout: Layout, places: Tensor, sigma: Tensor) -> tuple[solver.Solution, Tensor]:
+def _solve(layout: Layout, sigma: Tensor) -> tuple[solver.Solution, Tensor]:
     """Return the solution for masses scaled to sum to 1 in absolute value, and their true sum."""
-    masses = splines.deposit(layout.grid, places, layout.weights)
+    masses = splines.deposit(layout.grid, layout.places, layout.weights)
     mass = torch.linalg.vector_norm(masses, 1, 1, keepdim=True)
     # Equal clouds leave only rounding errors, and dividing by infinity clears those.
-    masses /= torch.threshold(mass, _rounding(layout), torch.inf)
-    grid, settings, widths = layout.grid, layout.settings, sigma / layout.cell
-    return solver.solve(grid, masses, widths, ORDER, settings.iterations, settings.tolerance), mass
-
-
-def _to_length(layout: Layout, in_cells: Tensor) -> Tensor:
-    """Convert to the clouds' units, within the bounds that need no solver."""
-    gap = layout.gap.masked_fill(layout.gap <= _rounding(layout) * layout.diagonal, 0)
-    return (in_cells * layout.cell).clamp_(gap, layout.diagonal)
-
-
-def _rounding(layout: Layout) -> float:
-    """Return a bound on the relative error of a sum over all points, of products of shares."""
-    return float(EPSILON * (layout.weights.shape[1] + ORDER**2))
+    masses /= torch.threshold(mass, EPSILON * (layout.weights.shape[1] + ORDER**2), torch.inf)
+    limits, widths = (layout.settings.iterations, layout.settings.tolerance), sigma / layout.cell
+    return solver.solve(layout.grid, masses, widths, layout.thinness, ORDER, *limits), mass
 
 
 def _chunks(layout: Layout) -> Iterator[tuple[slice, Layout]]:

@@ -26,7 +26,7 @@ CELLS_PER_TASK = 2**13
 
 class Solution(NamedTuple):
     value: Tensor  # (B, 1)
-    critic: Tensor  # (B, cells): the value's gradient in the masses
+    critic: Tensor  # (B, cells), float32: the value's gradient in the masses
     width_gradient: Tensor  # (B, 1)
     state: steps.State
 
@@ -47,14 +47,20 @@ def numbers_held(grid: Grid) -> int:
 
 
 def solve(
-    grid: Grid, masses: Tensor, widths: Tensor, order: int, iterations: int, tolerance: float
+    grid: Grid,
+    masses: Tensor,
+    widths: Tensor,
+    thinness: Tensor,
+    order: int,
+    iterations: int,
+    tolerance: float,
 ) -> Solution:
     """Move the signed `masses` (B, cells), after Gaussian noise of `widths` (B, 1) cells.
 
     The masses sum to 0, and their absolute values to about 1 unless all are 0. `order` is that of
     the B-spline that has blurred them already, or 0. A box has two axes or more, and its last size
     is a multiple of 8. A problem stops after `iterations`, or once its value seems to be within
-    the relative `tolerance`. All results are float64.
+    the relative `tolerance`. `thinness` (B, 1) is 0 but for flows that are long and thin, up to 1.
     """
     problems, dim = grid.sizes.shape
     parts = min(grid.side, math.ceil(grid.cells / CELLS_PER_TASK))
@@ -62,6 +68,7 @@ def solve(
         fields=masses.new_zeros(problems, STATE + 2 * dim, grid.cells, dtype=torch.float32),
         matrices=basis.matrices(grid, widths, order),
         sizes=grid.sizes,
+        thinness=thinness,
         sums=widths.new_zeros(problems, iterations + 1, steps.SUMS, parts),
         last=grid.sizes.new_full((problems,), iterations),
         results=widths.new_zeros(problems, steps.RESULTS),
@@ -78,6 +85,6 @@ def solve(
     starts = [step for step in range(end) if step % STEPS < 4 or step == 4] if parts > 1 else [0]
     for first, stop in zip(starts, [*starts[1:], end], strict=True):
         steps.advance(grid.triton, problems * parts, grid.cells // parts, state, first, stop)
-    value, inverse_threshold, _, curvature = state.results.split(1, 1)
-    # Noise multiplies a wave by exp(−width² ω²/2).
-    return Solution(value, state.fields[:, SPARE] * inverse_threshold, -widths * curvature, state)
+    value, inverse_threshold, _, widening = state.results.split(1, 1)
+    critic = state.fields[:, SPARE] * inverse_threshold.float()
+    return Solution(value, critic, widths * widening, state)

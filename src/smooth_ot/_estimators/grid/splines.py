@@ -1,7 +1,7 @@
 """Carrying weights from points to a grid's nodes and fields back, by a B-spline, in linear time.
 
-Places are in cells, with node i at i. Everything is float64, because the deposits of two near
-copies cancel in all but their last digits.
+Places are in cells, with node i at i. Places and masses are float64, because the deposits of two
+near copies cancel in all but their last digits.
 """
 
 import math
@@ -61,7 +61,7 @@ def differentiate(grid: Grid, field: Tensor, places: Tensor) -> Tensor:
 
 def _interpolate(grid: Grid, field: Tensor, places: Tensor, axis: int, axes: int) -> Tensor:
     problems, count, dim = places.shape
-    out, parts = places.new_empty(problems, count, axes), _parts(grid, count)
+    out, parts = field.new_empty(problems, count, axes), _parts(grid, count)
     stencils, work = _stencils(grid, field, places), count * ORDER**dim
     _sample(grid.triton, problems * parts, work, stencils, parts, count, axis, axes, out)
     return out
@@ -72,7 +72,7 @@ def _parts(grid: Grid, count: int) -> int:
 
 
 def _stencils(grid: Grid, field: Tensor, places: Tensor) -> _Stencils:
-    table, dim = _polynomials(places.device), places.shape[2]
+    table, dim = _polynomials(field.dtype, field.device), places.shape[2]
     return _Stencils(field, places.contiguous(), table, grid.sizes, dim, grid.cells)
 
 
@@ -87,12 +87,11 @@ def _sample(
     task: int, stencils: _Stencils, parts: int, count: int, axis: int, axes: int, out: Pointer
 ) -> None:
     first, stop = task * count // parts, (task + 1) * count // parts
-    for k in range(axes):
-        sample(stencils, task // parts, first, stop, axis + k, (out, first * axes + k, axes))
+    sample(stencils, task // parts, first, stop, axis, (out, axes))
 
 
 @cache
-def _polynomials(device: torch.device) -> Tensor:
+def _polynomials(dtype: torch.dtype, device: torch.device) -> Tensor:
     """Return (2, power, node): each node's share and its derivative, highest power first.
 
     They are polynomials in t, the fractional part of the place. The B-spline of order p is
@@ -110,5 +109,5 @@ def _polynomials(device: torch.device) -> Tensor:
     powers, nodes = range(degree, -1, -1), range(ORDER)
     values = [[coefficient(power, node) for node in nodes] for power in powers]
     slopes = [[power * c for c in row] for power, row in zip(powers, values, strict=True)]
-    table = torch.tensor([values, [slopes[-1], *slopes[:-1]]], dtype=torch.float64, device="cpu")
+    table = torch.tensor([values, [slopes[-1], *slopes[:-1]]], dtype=dtype, device="cpu")
     return table.to(device, non_blocking=True)

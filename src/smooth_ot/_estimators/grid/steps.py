@@ -43,7 +43,12 @@ from .vectors import LANES
 RELAXATION = 1.7
 # τ over the typical length of the first flow's vectors. Less is slow for thin flows, and more for
 # faint ones.
-THRESHOLD = 0.8
+THRESHOLD = 1.1
+# A thin flow ends far stronger than it starts. Its τ is larger by up to this many times.
+THIN_THRESHOLD = 3.0
+# z starts as the Poisson flow, made longer by this share of τ wherever it is above FAINT_FLOW τ.
+# So the critic has a slope from the start, which an outlier's faint flow would be slow to build.
+HEAD_START, FAINT_FLOW = 0.8, 0.003
 # In fewer iterations, the value can pause by chance.
 MIN_ITERATIONS = 11
 # Keeps 0/0 out of equal clouds, and is far below any flow of masses that sum to 1.
@@ -51,10 +56,10 @@ TINY = 1e-18
 
 # The fields. z's D components start at STATE. Those of −∇m follow, and give way to 2u − z.
 WORK, HALF, SPARE, SOURCE, INVERSE, MULTIPLIER, SHRINKAGE, STATE = range(8)
-# The sums that a task leaves in an iteration: of m s, −Δm s, |u|, −u·∇m, and at first |z| and z².
-PAIRING, CURVATURE, LENGTH, CROSS, FIRST_LENGTH, FIRST_SQUARES, SUMS = range(7)
-# A problem's results. The last two are in units of the critic, m/τ.
-VALUE, INVERSE_THRESHOLD, DUAL, CRITIC_CURVATURE, RESULTS = range(5)
+# The sums that a task leaves in an iteration: m s, −Δm s, |u|, −u·∇m, and first |z| and |z|^(9/8).
+PAIRING, CURVATURE, LENGTH, CROSS, FIRST_LENGTH, FIRST_POWER, SUMS = range(7)
+# A problem's results. The last two are Σ f s and Σ Δf s.
+VALUE, INVERSE_THRESHOLD, DUAL, WIDENING, RESULTS = range(5)
 STEPS = 5
 
 
@@ -62,6 +67,7 @@ class State(NamedTuple):
     fields: Pointer  # (B, STATE + 2D, cells), float32, zero at first but for the masses in WORK
     matrices: Pointer
     sizes: Pointer
+    thinness: Pointer  # (B,)
     sums: Pointer  # (B, iterations + 1, SUMS, parts)
     last: Pointer  # (B,): the iteration at which each problem stops
     results: Pointer  # (B, RESULTS)
@@ -114,6 +120,8 @@ def advance(number: int, state: State, first: int, stop: int) -> None:
                 _apply(state, task, axis, DESCENT, descent + axis, SPARE, False)
             _update(state, task, iteration, last)
         if (step == 4) & (iteration < last):
+            if iteration == 0:
+                _lengthen(state, task)
             _reflect(state, task, iteration)
             for axis in range(1, state.dim):
                 _apply(state, task, axis, DIVERGENCE, WORK, descent + axis, axis > 1)
@@ -243,14 +251,33 @@ def _update(state: State, task: _Task, iteration: int, last: int) -> None:
             scatter(fields, squares + i, j, before + z * z)
     _leave(state, task, iteration, CROSS, cross)
     if iteration == 0:
-        lengths, second_moment = real(0), real(0)
+        lengths, powers = real(0), real(0)
         for start in range(0, task.count, BLOCK):
             j = block(0, task.count, start)
-            square = gather(fields, squares + indices(start), j)
-            lengths += total(sqrt(square), j)
-            second_moment += total(square, j)
+            length = sqrt(gather(fields, squares + indices(start), j))
+            lengths += total(length, j)
+            powers += total(length * sqrt(sqrt(sqrt(length))), j)
         _leave(state, task, 0, FIRST_LENGTH, lengths)
-        _leave(state, task, 0, FIRST_SQUARES, second_moment)
+        _leave(state, task, 0, FIRST_POWER, powers)
+
+
+@helper
+def _lengthen(state: State, task: _Task) -> None:
+    """Give z its head start, and its squared length too."""
+    fields, threshold = state.fields, _threshold(state, task)
+    squares, factors = _slabs(state, task, HALF), _slabs(state, task, WORK)
+    head_start, faint = single(HEAD_START * threshold), single(FAINT_FLOW * threshold)
+    for start in range(0, task.count, BLOCK):
+        j, i = block(0, task.count, start), indices(start)
+        square = gather(fields, squares + i, j)
+        factor = single(1) + head_start / (sqrt(square) + faint)
+        scatter(fields, factors + i, j, factor)
+        scatter(fields, squares + i, j, square * factor * factor)
+    for axis in range(state.dim):
+        own = _slabs(state, task, STATE + axis)
+        for start in range(0, task.count, BLOCK):
+            j, i = block(0, task.count, start), indices(start)
+            scatter(fields, own + i, j, gather(fields, own + i, j) * gather(fields, factors + i, j))
 
 
 @helper
@@ -280,21 +307,27 @@ def _review(state: State, task: _Task, iteration: int, last: int) -> None:
     dual = _sum(state, task, iteration, PAIRING) / threshold
     slack = _sum(state, task, iteration, LENGTH) - _sum(state, task, iteration, CROSS) / threshold
     # Where it is slow the error falls as 1/iteration, and so is the last change times the count.
-    error = iteration * absolute(dual + slack - read(state.results, results + VALUE))
-    settled = (iteration + 1 >= MIN_ITERATIONS) & (error < state.tolerance * (dual + slack))
-    if settled & (iteration < last):
+    value, allowed = dual + slack, state.tolerance * (dual + slack)
+    error = iteration * (read(state.results, results + VALUE) - value)
+    if (absolute(error) < allowed) & (iteration + 1 >= MIN_ITERATIONS) & (iteration < last):
         write(state.last, task.problem, iteration + 1)
-    write(state.results, results + VALUE, dual + slack)
+    if iteration == state.iterations:  # a thin flow is still narrowing, so extrapolate
+        value -= maximum(error - allowed, real(0))
+    write(state.results, results + VALUE, value)
     write(state.results, results + INVERSE_THRESHOLD, 1 / threshold)
     write(state.results, results + DUAL, dual)
-    curvature = _sum(state, task, iteration, CURVATURE) / threshold
-    write(state.results, results + CRITIC_CURVATURE, curvature)
+    # Noise multiplies a wave by exp(−width² ω²/2), so this times the width is its gradient.
+    write(state.results, results + WIDENING, -_sum(state, task, iteration, CURVATURE) / threshold)
 
 
 @helper
 def _threshold(state: State, task: _Task) -> float:
-    squares, lengths = _sum(state, task, 0, FIRST_SQUARES), _sum(state, task, 0, FIRST_LENGTH)
-    return THRESHOLD * squares / (lengths + TINY) + TINY
+    """Return τ. The mean of the power 1/8 is nearly geometric, and so fair to faint flows."""
+    mean = _sum(state, task, 0, FIRST_POWER) / (_sum(state, task, 0, FIRST_LENGTH) + TINY)
+    fourth = mean * mean * mean * mean
+    factor = THRESHOLD * (1 + THIN_THRESHOLD * read(state.thinness, task.problem))
+    threshold: float = factor * fourth * fourth + TINY
+    return threshold
 
 
 @helper

@@ -9,6 +9,7 @@ from ..._compiled import helper, program
 from ..._compiled.primitives import (
     BLOCK,
     Pointer,
+    absolute,
     block,
     exp,
     floor,
@@ -22,6 +23,7 @@ from ..._compiled.primitives import (
     minimum,
     read,
     real,
+    scatter,
     sqrt,
     total,
     where,
@@ -31,6 +33,7 @@ from ..contract import Request
 from .splines import REACH
 from .vectors import LANES
 
+EPSILON = torch.finfo(torch.float64).eps
 # About a gigabyte, for the fields and for the matrices.
 MAX_CELLS, MAX_SIDE = 2**24, 2**11
 # What a cell costs outside the transforms, as a number of cells along an axis.
@@ -45,6 +48,9 @@ FINEST, CHEAP_SPACING, SLOW_GROWTH = 0.35, 0.86, 8
 SPARSE = 7.0
 # or if the means are so many sigmas and so many neighbours apart that all flows go one way.
 FAR_SIGMAS, FAR_NEIGHBOURS = 5.0, 2.25
+# A flow of this many sigmas counts as long. If it is also thin, the grid's gradients are 10 to 15%
+# off and flux's are not, so the grid must be this many times cheaper.
+LONG, THIN_PRICE = 15.0, 20.0
 # The points of each cloud whose nearest neighbour is found. Their mean is good to about 7%.
 PROBES = 32
 # A distance beyond these, in sigmas, says no more about the flows' overlap.
@@ -52,7 +58,6 @@ NEAREST, FARTHEST = 0.5, 32.0
 
 # A problem is oversized if its box is large, and flux would be high or slow.
 CELLS, SIDE, CHOSEN, DECLINED, OVERSIZED, SUMMARY = range(6)
-CELL, GAP, DIAGONAL, LENGTHS = range(4)
 
 
 class Rules(NamedTuple):
@@ -65,9 +70,13 @@ class Rules(NamedTuple):
 
 class Survey(NamedTuple):
     sizes: Tensor  # (B, D)
-    offset: Tensor  # (B, 1, D): the first point's place, in cells
+    origin: Tensor  # (B, 1, D): the first point
+    offset: Tensor  # (B, 1, D): its place in the box, in cells
     extents: Tensor  # (B, D), in sigmas
-    lengths: Tensor  # (B, LENGTHS)
+    cell: Tensor  # (B, 1): the length of a cell
+    least: Tensor  # (B, 1): the gap between the means, which the distance is never below
+    most: Tensor  # (B, 1): nor above the root mean square distance between x and y
+    thinness: Tensor  # (B, 1): from 0 to 1, where all mass moves one way and far
     summary: Tensor  # (B, SUMMARY), int64
 
 
@@ -80,12 +89,17 @@ class _Cloud(NamedTuple):
 
 
 def survey(request: Request, points: Tensor, weights: Tensor, count: int, rules: Rules) -> Survey:
+    """Measure the float64 `points`, whose first `count` are x's, and turn them into their places."""
     problems, size, dim = points.shape
     found = Survey(
         sizes=points.new_empty(problems, dim, dtype=torch.int64),
+        origin=points.new_empty(problems, 1, dim),
         offset=points.new_empty(problems, 1, dim),
         extents=points.new_empty(problems, dim),
-        lengths=points.new_empty(problems, LENGTHS),
+        cell=points.new_empty(problems, 1),
+        least=points.new_empty(problems, 1),
+        most=points.new_empty(problems, 1),
+        thinness=points.new_empty(problems, 1),
         summary=points.new_empty(problems, SUMMARY, dtype=torch.int64),
     )
     cloud = _Cloud(points, weights, dim, count, size)
@@ -96,15 +110,22 @@ def survey(request: Request, points: Tensor, weights: Tensor, count: int, rules:
 @program
 def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: Survey) -> None:
     sigma, axes = read(sigmas, problem), problem * cloud.dim
-    gap, diagonal, volume = real(0), real(0), real(0)
+    gap, diagonal, distance, volume = real(0), real(0), real(0), real(0)
     for axis in range(cloud.dim):
-        low, high, shift = _span(cloud, problem, axis)
+        low, high, shift, squares = _span(cloud, problem, axis)
         write(found.offset, axes + axis, (low + high) / 2)
         extent = minimum((high - low) / sigma, real(MAX_CELLS))
         write(found.extents, axes + axis, extent)
         gap, diagonal = gap + shift * shift, diagonal + (high - low) * (high - low)
-        volume += log(extent + 2 * MARGIN)
-    gap, diagonal = sqrt(gap), sqrt(diagonal)
+        distance, volume = distance + squares, volume + log(extent + 2 * MARGIN)
+    rounding = real(EPSILON) * (cloud.total + 1)  # of a sum over the points
+    distance, diagonal = sqrt(maximum(distance, gap) + rounding * diagonal), sqrt(diagonal)
+    gap = where(sqrt(gap) > rounding * diagonal, sqrt(gap), real(0))
+    aligned = where(gap > 0, gap * gap / (distance * distance), real(0))
+    write(found.least, problem, gap)
+    write(found.most, problem, distance)
+    thinness = aligned * aligned * aligned * minimum(gap / (LONG * sigma), real(1))
+    write(found.thinness, problem, thinness)
 
     # Small boxes get finer cells, because a ridge of the critic snaps to them.
     excess = volume - log(real(rules.cheap_cells))
@@ -122,7 +143,7 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
         cells, side, work = cells * size, maximum(side, size), work + size
     work *= cells
 
-    wanted = work <= rules.if_true
+    wanted = work * (1 + THIN_PRICE * thinness) <= rules.if_true
     if not wanted:
         apart = _neighbours_apart(cloud, problem, sigma)
         far = gap / sigma >= maximum(real(FAR_SIGMAS), FAR_NEIGHBOURS * apart)
@@ -130,10 +151,10 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
     chosen = wanted & (work <= rules.if_high) & (cells <= MAX_CELLS) & (side <= MAX_SIDE)
     oversized = (work > rules.oversized) & (wanted | (rules.if_true > rules.oversized))
     cells, side = where(chosen, cells, real(0)), where(chosen, side, real(0))
-    lengths, summary = problem * LENGTHS, problem * SUMMARY
-    write(found.lengths, lengths + CELL, spacing * sigma)
-    write(found.lengths, lengths + GAP, gap)
-    write(found.lengths, lengths + DIAGONAL, diagonal)
+    for axis in range(cloud.dim):
+        _place(cloud, problem, axis, spacing * sigma, found)
+    summary = problem * SUMMARY
+    write(found.cell, problem, spacing * sigma)
     write(found.summary, summary + CELLS, integer(cells))
     write(found.summary, summary + SIDE, integer(side))
     write(found.summary, summary + CHOSEN, integer(chosen))
@@ -143,15 +164,31 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
 
 @helper
 def _span(cloud: _Cloud, problem: int, axis: int) -> Any:
-    """Return the least and the greatest coordinate, from the first point's, and the means' gap."""
+    """Return the least and the greatest coordinate, from the first point's, and the mean and
+    the mean square of x − y.
+    """
     first = problem * cloud.total * cloud.dim + axis
-    origin, below, above, shift = read(cloud.points, first), real(0), real(0), real(0)
+    origin, below, above = read(cloud.points, first), real(0), real(0)
+    shift, both, squares = real(0), real(0), real(0)
     for start in range(0, cloud.total, BLOCK):
         j = block(problem, cloud.total, start)
         places = gather(cloud.points, first + integer(indices(start)) * cloud.dim, j) - origin
         below, above = maximum(below, largest(-places, j)), maximum(above, largest(places, j))
-        shift += total(load(cloud.weights, j) * places, j)
-    return -below, above, shift
+        weights = load(cloud.weights, j)
+        shift += total(weights * places, j)
+        both += total(absolute(weights) * places, j)
+        squares += total(absolute(weights) * places * places, j)
+    return -below, above, shift, squares - (both * both - shift * shift) / 2
+
+
+@helper
+def _place(cloud: _Cloud, problem: int, axis: int, cell: float, found: Survey) -> None:
+    first, own = problem * cloud.total * cloud.dim + axis, problem * cloud.dim + axis
+    origin, offset = read(cloud.points, first), read(found.offset, own)
+    write(found.origin, own, origin)
+    for start in range(0, cloud.total, BLOCK):
+        j, at = block(problem, cloud.total, start), first + integer(indices(start)) * cloud.dim
+        scatter(cloud.points, at, j, (gather(cloud.points, at, j) - origin) / cell + offset)
 
 
 @helper

@@ -58,13 +58,23 @@ def _store(typing: Any, target: Any, index: Any, vector: Any) -> Any:
     return types.none(target, types.int64, _Vector(target.dtype)), emit
 
 
-def _repeat(typing: Any, number: Any) -> Any:
+def _repeat(typing: Any, like: Any, number: Any) -> Any:
+    """The number in each lane, in the dtype of a pointer, an array or a vector."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         empty, index = context.get_value_type(signature.return_type)(None), ir.IntType(32)
-        first = builder.insert_element(empty, values[0], index(0))
+        cast = context.cast(builder, values[1], number, like.dtype)
+        first = builder.insert_element(empty, cast, index(0))
         return builder.shuffle_vector(first, first, ir.VectorType(index, LANES)(None))
 
-    return _Vector(number)(number), emit
+    return _Vector(like.dtype)(like, number), emit
+
+
+def _lane(typing: Any, vector: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.extract_element(*values)
+
+    return vector.dtype(vector, types.int64), emit
 
 
 def _multiply_add(typing: Any, first: Any, second: Any, addend: Any) -> Any:
@@ -86,5 +96,6 @@ def _total(typing: Any, vector: Any) -> Any:
 load: Any = intrinsic(_load)
 store: Any = intrinsic(_store)
 repeat: Any = intrinsic(_repeat)
+lane: Any = intrinsic(_lane)
 multiply_add: Any = intrinsic(_multiply_add)
 total: Any = intrinsic(_total)
