@@ -1,6 +1,6 @@
 """Choosing each problem's box of cells, and how much work the grid may take.
 
-A box's work is its cells × (its sizes' sum + POINTWISE_WORK), since each transform multiplies each
+A box's work is its cells times (its sizes' sum + POINTWISE_WORK), as a transform multiplies each
 cell by a row of a matrix. One unit is about 50 multiplications in all the iterations.
 """
 

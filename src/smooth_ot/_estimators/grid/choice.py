@@ -31,7 +31,9 @@ def auto(clouds: Clouds, request: Request, otherwise: Estimator) -> Estimate:
     def own(rows: list[int]) -> tuple[Clouds, Request]:
         return _select(clouds, request, rows) if len(rows) < len(clouds.x) else (clouds, request)
 
-    on_grid, elsewhere, solved, parts = [], [], [], []
+    on_grid: list[int] = []
+    elsewhere: list[int] = []
+    solved, parts = [], []
     for row, summary in enumerate(proposal.summary.tolist()):
         chosen, part = summary[survey.CHOSEN], None
         if summary[survey.OVERSIZED]:

@@ -1,4 +1,4 @@
-"""Keeping the grid for a dense core, where outliers, tails or other clusters make the box too large.
+"""The grid for a dense core, where outliers, tails or other clusters make the box too large.
 
 Let T pull each point outside the core's box onto its wall, toward its centre. Let Z be those
 outer points alone, with the core as one point at the centre. Then
@@ -25,10 +25,14 @@ Estimator = Callable[[Clouds, Request], Estimate]
 
 # The points that are tried as the centre, and those that show how many a box would hold.
 CANDIDATES, SAMPLE = 64, 2048
-# The half-widths that are tried, in sigmas: from 4 to 1,024, a factor of 2^(1/4) apart.
-RADII = [2 ** (step / 4) for step in range(8, 41)]
-# With this share of the points in it, a core is worth a grid for its accuracy alone.
-WORTHWHILE = 0.4
+# The half-widths that are tried: from 4 sigmas to 1,024.
+STEPS_PER_DOUBLING = 4
+RADII = [4 * 2 ** (step / STEPS_PER_DOUBLING) for step in range(8 * STEPS_PER_DOUBLING + 1)]
+# A core is worth a grid for its accuracy alone if it has the first share of the points, and its
+# walls cut through at most the second. With 5% just outside, gradients are 15% off.
+WORTHWHILE, CUT_THROUGH = 0.4, 0.08
+# To save time, less will do. This bounds the number of cores, as each is taken off in turn.
+SMALLEST = 0.08
 # Where one box could hold all points, only so few are cropped that accuracy does not suffer.
 NEARLY_ALL = 0.98
 
@@ -53,7 +57,7 @@ class Core(NamedTuple):
         return torch.where(reach > 1, gradients.scatter_add(2, wall, -along) / reach, gradients)
 
     def _rays(self, points: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return the vectors from the centre, how many times they span the box, and on which axis."""
+        """Return the rays from the centre, their lengths over those to a wall, and its axis."""
         rays = points - self.centre
         reach, wall = (rays / self.half_widths).abs().max(2, keepdim=True)
         return rays, reach, wall
@@ -86,7 +90,8 @@ def _radius(offsets: Tensor, count: int, others: int, rival: float) -> float | N
     dim, best = offsets.shape[1], None
     shares = (offsets.abs().amax(1, True) <= offsets.new_tensor(RADII)).double().mean(0).tolist()
     extents = (offsets.amax(0) - offsets.amin(0)).tolist()
-    for radius, share in zip(RADII, shares, strict=True):
+    doubled = [*shares[STEPS_PER_DOUBLING:], *shares[-1:] * STEPS_PER_DOUBLING]
+    for radius, share, with_shell in zip(RADII, shares, doubled, strict=True):
         sides = [min(2 * radius, extent + max(extents)) for extent in extents]  # with the room
         grids = 2 * box_work([side / TRAINING.coarsest + ORDER for side in sides])
         rest = flux_work(count * (1 - share), others * (1 - share))
@@ -97,8 +102,10 @@ def _radius(offsets: Tensor, count: int, others: int, rival: float) -> float | N
         if rival < torch.inf:
             useful = share >= NEARLY_ALL and 2 * (grids + rest) < rival
         else:
-            useful = share >= WORTHWHILE or grids + rest < flux_work(count, others)
-        best = radius if useful else best
+            truer = share >= WORTHWHILE and with_shell - share <= CUT_THROUGH
+            useful = truer or (share >= SMALLEST and grids + rest < flux_work(count, others))
+        # Z gains a point a side for the core, and must still be smaller.
+        best = radius if useful and share * len(offsets) > 4 else best
     return best
 
 
@@ -148,7 +155,7 @@ def _pulled(
 def _outside(
     core: Core, clouds: Clouds, request: Request, outer: list[Tensor]
 ) -> tuple[Clouds, Request, Tensor]:
-    """Return Z, with the centre first in each cloud and weights that sum to 1, and its true mass."""
+    """Return Z, with the centre first in each cloud and weights that sum to 1, and its mass."""
     centre = core.centre[None, None]
     a, b = clouds.a[:, outer[0]], clouds.b[:, outer[1]]
     # The centre stands in for the other cloud's outer mass, and holds a little of both.

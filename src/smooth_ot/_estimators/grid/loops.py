@@ -132,7 +132,7 @@ def _layers(stencils: Any, problem: int) -> Any:
 def _stencil(
     stencils: Any, problem: int, point: int, derivative: int, weight: float, layers: Any
 ) -> Any:
-    """Fill in a point's shares by layer. Return its first node, and its shares by row and in one."""
+    """Fill in a point's layers. Return its first node, and its last two axes' shares."""
     layers[0], count, corner = weight, 1, 0
     zero = repeat(stencils.table, 0)
     column = row = repeat(zero, 1 / ORDER)

@@ -1,6 +1,6 @@
 """The least flow on a grid: the minimum of Σ|v| over fields with div v = s, a smoothed source.
 
-Douglas–Rachford splitting keeps a vector z for each cell, and has a threshold τ:
+Douglas-Rachford splitting keeps a vector z for each cell, and has a threshold τ:
 
     u = z max(0, 1 − τ/|z|)           shrink
     m = (−Δ)⁻¹ (s − div(2u − z))      project, in the cosine basis

@@ -22,7 +22,7 @@ POINTS_PER_TASK = 256
 
 
 class Grid(NamedTuple):
-    """One box of cells for each problem. A field on it is (B, cells), with the last axis fastest."""
+    """One box of cells for each problem. A field is (B, cells), with the last axis fastest."""
 
     sizes: Tensor  # (B, D), int64: the cells along each axis
     cells: int  # the most cells in one box

@@ -85,7 +85,7 @@ class _Task(NamedTuple):
     base: int  # where the problem's fields start
     slab: int  # the cells of one slab
     first: int  # the first cell of the task's slabs
-    count: int  # and their cells
+    cells: int  # and their cells
 
 
 @program
@@ -153,7 +153,8 @@ def _stride(state: State, problem: int, axis: int) -> int:
 @helper
 def _field(state: State, task: _Task, field: int) -> int:
     """Return where a field starts. `_slabs` is where the task's own part of it does."""
-    return task.base + integer(field) * state.cells
+    start: int = task.base + integer(field) * state.cells
+    return start
 
 
 @helper
@@ -171,7 +172,7 @@ def _apply(
     stop = where(
         axis == 0,
         vectors * (task.part + 1) // state.parts * LANES,
-        (task.first + task.count) // size,
+        (task.first + task.cells) // size,
     )
     own, area = (task.problem * state.dim + axis) * KINDS, state.side * state.side
     stride = _stride(state, task.problem, axis)
@@ -196,15 +197,15 @@ def _invert_laplacian(state: State, task: _Task) -> None:
     for axis in range(state.dim):
         size = real(_size(state, task.problem, axis))
         per_stride, per_size = 1 / real(_stride(state, task.problem, axis)), 1 / size
-        for start in range(0, task.count, BLOCK):
-            j, at = block(0, task.count, start), inverse + indices(start)
+        for start in range(0, task.cells, BLOCK):
+            j, at = block(0, task.cells, start), inverse + indices(start)
             # Integer division, in floats because a CPU has vectors of those.
             layer = floor((real(task.first + indices(start)) + 0.5) * per_stride)
             omega = PI * per_size * (layer - size * floor((layer + 0.5) * per_size))
             scatter(fields, at, j, gather(fields, at, j) + single(omega * omega))
     work, source = _slabs(state, task, WORK), _slabs(state, task, SOURCE)
-    for start in range(0, task.count, BLOCK):
-        j, i = block(0, task.count, start), indices(start)
+    for start in range(0, task.cells, BLOCK):
+        j, i = block(0, task.cells, start), indices(start)
         squares = gather(fields, inverse + i, j)
         scatter(fields, inverse + i, j, where(squares > 0, single(1) / squares, single(0)))
         scatter(fields, source + i, j, gather(fields, work + i, j))
@@ -217,8 +218,8 @@ def _solve_poisson(state: State, task: _Task, iteration: int) -> None:
     fields, work, source = state.fields, _slabs(state, task, WORK), _slabs(state, task, SOURCE)
     inverse, multiplier = _slabs(state, task, INVERSE), _slabs(state, task, MULTIPLIER)
     pairing, curvature = real(0), real(0)
-    for start in range(0, task.count, BLOCK):
-        j, i = block(0, task.count, start), indices(start)
+    for start in range(0, task.cells, BLOCK):
+        j, i = block(0, task.cells, start), indices(start)
         wanted = gather(fields, source + i, j)
         residual = wanted - gather(fields, work + i, j)
         waves = residual * gather(fields, inverse + i, j)
@@ -240,8 +241,8 @@ def _update(state: State, task: _Task, iteration: int, last: int) -> None:
             _slabs(state, task, STATE + axis),
             _slabs(state, task, STATE + state.dim + axis),
         )
-        for start in range(0, task.count, BLOCK):
-            j, i = block(0, task.count, start), indices(start)
+        for start in range(0, task.cells, BLOCK):
+            j, i = block(0, task.cells, start), indices(start)
             z, descent = gather(fields, own + i, j), gather(fields, slope + i, j)
             removed = z * gather(fields, shrinkage + i, j)  # z − u
             cross += total((z - removed) * descent, j)
@@ -252,8 +253,8 @@ def _update(state: State, task: _Task, iteration: int, last: int) -> None:
     _leave(state, task, iteration, CROSS, cross)
     if iteration == 0:
         lengths, powers = real(0), real(0)
-        for start in range(0, task.count, BLOCK):
-            j = block(0, task.count, start)
+        for start in range(0, task.cells, BLOCK):
+            j = block(0, task.cells, start)
             length = sqrt(gather(fields, squares + indices(start), j))
             lengths += total(length, j)
             powers += total(length * sqrt(sqrt(sqrt(length))), j)
@@ -267,16 +268,16 @@ def _lengthen(state: State, task: _Task) -> None:
     fields, threshold = state.fields, _threshold(state, task)
     squares, factors = _slabs(state, task, HALF), _slabs(state, task, WORK)
     head_start, faint = single(HEAD_START * threshold), single(FAINT_FLOW * threshold)
-    for start in range(0, task.count, BLOCK):
-        j, i = block(0, task.count, start), indices(start)
+    for start in range(0, task.cells, BLOCK):
+        j, i = block(0, task.cells, start), indices(start)
         square = gather(fields, squares + i, j)
         factor = single(1) + head_start / (sqrt(square) + faint)
         scatter(fields, factors + i, j, factor)
         scatter(fields, squares + i, j, square * factor * factor)
     for axis in range(state.dim):
         own = _slabs(state, task, STATE + axis)
-        for start in range(0, task.count, BLOCK):
-            j, i = block(0, task.count, start), indices(start)
+        for start in range(0, task.cells, BLOCK):
+            j, i = block(0, task.cells, start), indices(start)
             scatter(fields, own + i, j, gather(fields, own + i, j) * gather(fields, factors + i, j))
 
 
@@ -286,16 +287,16 @@ def _reflect(state: State, task: _Task, iteration: int) -> None:
     fields, squares = state.fields, _slabs(state, task, HALF)
     shrinkage, threshold = _slabs(state, task, SHRINKAGE), single(_threshold(state, task))
     lengths = real(0)
-    for start in range(0, task.count, BLOCK):
-        j, i = block(0, task.count, start), indices(start)
+    for start in range(0, task.cells, BLOCK):
+        j, i = block(0, task.cells, start), indices(start)
         length = maximum(sqrt(gather(fields, squares + i, j)), threshold)
         scatter(fields, shrinkage + i, j, threshold / length)
         lengths += total(length - threshold, j)
     _leave(state, task, iteration + 1, LENGTH, lengths)
     for axis in range(state.dim):
         own, out = _slabs(state, task, STATE + axis), _slabs(state, task, STATE + state.dim + axis)
-        for start in range(0, task.count, BLOCK):
-            j, i = block(0, task.count, start), indices(start)
+        for start in range(0, task.cells, BLOCK):
+            j, i = block(0, task.cells, start), indices(start)
             factor = single(1) - single(2) * gather(fields, shrinkage + i, j)
             scatter(fields, out + i, j, factor * gather(fields, own + i, j))
 

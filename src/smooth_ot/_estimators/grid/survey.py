@@ -51,6 +51,9 @@ FAR_SIGMAS, FAR_NEIGHBOURS = 5.0, 2.25
 # A flow of this many sigmas counts as long. If it is also thin, the grid's gradients are 10 to 15%
 # off and flux's are not, so the grid must be this many times cheaper.
 LONG, THIN_PRICE = 15.0, 20.0
+# A box whose diagonal is this many typical distances is set by outliers. Their faint flows converge
+# slowly, so cropping is tried from this share of the usual work on. Gaussian clouds reach 7.
+SCATTERED, SCATTERED_SHARE = 10.0, 0.02
 # The points of each cloud whose nearest neighbour is found. Their mean is good to about 7%.
 PROBES = 32
 # A distance beyond these, in sigmas, says no more about the flows' overlap.
@@ -84,12 +87,12 @@ class _Cloud(NamedTuple):
     points: Pointer
     weights: Pointer
     dim: int
-    count: int  # the points of x, which come first
+    of_x: int  # the points of x, which come first
     total: int
 
 
 def survey(request: Request, points: Tensor, weights: Tensor, count: int, rules: Rules) -> Survey:
-    """Measure the float64 `points`, whose first `count` are x's, and turn them into their places."""
+    """Measure the float64 `points`, whose first `count` are x's, and turn them into places."""
     problems, size, dim = points.shape
     found = Survey(
         sizes=points.new_empty(problems, dim, dtype=torch.int64),
@@ -149,7 +152,8 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
         far = gap / sigma >= maximum(real(FAR_SIGMAS), FAR_NEIGHBOURS * apart)
         wanted = (apart < SPARSE) & (not far)
     chosen = wanted & (work <= rules.if_high) & (cells <= MAX_CELLS) & (side <= MAX_SIDE)
-    oversized = (work > rules.oversized) & (wanted | (rules.if_true > rules.oversized))
+    limit = rules.oversized * where(diagonal > SCATTERED * distance, SCATTERED_SHARE, 1.0)
+    oversized = (work > limit) & (wanted | (rules.if_true > rules.oversized))
     cells, side = where(chosen, cells, real(0)), where(chosen, side, real(0))
     for axis in range(cloud.dim):
         _place(cloud, problem, axis, spacing * sigma, found)
@@ -196,8 +200,8 @@ def _neighbours_apart(cloud: _Cloud, problem: int, sigma: float) -> float:
     """Return the geometric mean of the distance to the next other place in a cloud, in sigmas."""
     logs = real(0)
     for probe in range(2 * PROBES):
-        size = where(probe < PROBES, cloud.count, cloud.total - cloud.count)
-        first = (problem * cloud.total + where(probe < PROBES, 0, cloud.count)) * cloud.dim
+        size = where(probe < PROBES, cloud.of_x, cloud.total - cloud.of_x)
+        first = (problem * cloud.total + where(probe < PROBES, 0, cloud.of_x)) * cloud.dim
         own = first + integer(probe % PROBES) * size // PROBES * cloud.dim
         nearest = real(FARTHEST * FARTHEST)
         for start in range(0, size, BLOCK):

@@ -1,7 +1,7 @@
 """Sorting the points, and adding up the gaps between them.
 
 More than a few sigmas from any point, noise leaves F − G as it was. So that part of each gap is
-summed exactly, and cut out. At sigma = 0 it is the whole gap, and otherwise quadrature does the rest.
+summed exactly, and cut out. At sigma = 0 that is all, and otherwise quadrature does the rest.
 """
 
 import math
@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from ..contract import Clouds, Estimate, Request
 from .noises import NOISES
-from .quadrature import integrate
+from .quadrature import Integral
 
 EPSILON = torch.finfo(torch.float64).eps
 # What normalising the weights and depositing them can lose, in units of EPSILON.
@@ -38,7 +38,7 @@ def line(clouds: Clouds, request: Request) -> Estimate:
     longest = float((kept.sum(1, True) / cell).max())  # NaN at sigma = 0
     near = None
     if not math.isnan(longest):
-        near = integrate(kept / cell, longest, weights, rounding, request)
+        near = Integral(kept / cell, longest, weights, rounding, request)
         moves = surplus * gaps  # the gap between the means and W1 bound the value
         value = (value + cell * near.value).clamp(
             moves.sum(1, True).abs(), moves.abs().sum(1, True)
@@ -50,18 +50,19 @@ def line(clouds: Clouds, request: Request) -> Estimate:
 
     x = y = a = b = in_sigma = None
     if wanted.x or wanted.y:
-        slopes = near.slopes if near else _sharp_slopes(gaps, weights, rounding)
+        slopes = near.slopes() if near else _sharp_slopes(gaps, weights, rounding)
         x, y = (part[..., None] for part in unsort((weights * slopes).to(points.dtype)))
     if wanted.a or wanted.b:
         critic, flat = -pad(surplus.sign() * cut, (1, 0)).cumsum(1), cut * (surplus == 0)
         if near:
-            critic, flat = critic + cell * near.critic, flat + cell * near.flat
+            critic, flat = critic + cell * near.critic(), flat + cell * near.flat()
         detours = _detours(flat, weights) * (weights.abs() <= rounding)
         a, b = unsort(torch.where(order < count, critic, -critic) + detours)
     if wanted.sigma:
         in_sigma = near.log_sigma_gradient / noise.cells if near else torch.zeros_like(sigma)
-    gradients = zip((x, y, a, b, in_sigma), wanted, strict=True)
-    return Estimate(value, *(gradient if asked else None for gradient, asked in gradients))
+    gradients = zip((x, y, a, b), wanted, strict=False)
+    x, y, a, b = (gradient if asked else None for gradient, asked in gradients)
+    return Estimate(value, x, y, a, b, in_sigma)
 
 
 def _sharp_slopes(gaps: Tensor, weights: Tensor, rounding: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """The integral of |F − G| on cells a fraction of sigma long, where no gap is long."""
 
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,52 +32,56 @@ from .noises import NOISES, filters
 STRETCH = 2048
 
 
-class Integral(NamedTuple):
-    """In cells. Each but the value is None unless a wanted gradient needs it."""
+class Integral:
+    """The integral and its gradients, in cells, for sorted points with signed `weights`.
 
-    value: Tensor  # (B, 1)
-    slopes: Tensor | None  # (B, n): the smoothed critic's, at each point
-    critic: Tensor | None  # (B, n)
-    flat: Tensor | None  # (B, n − 1): the length between neighbours on which F = G
-    log_sigma_gradient: Tensor | None  # (B, 1)
-
-
-def integrate(
-    gaps: Tensor, longest: float, weights: Tensor, rounding: Tensor, request: Request
-) -> Integral:
-    """Integrate for sorted points with signed `weights`, whose `gaps` add up to at most `longest`.
-
-    F − G counts as 0 where it is within `rounding` (B, 1) of it.
+    The points' `gaps` add up to at most `longest`. F − G counts as 0 within `rounding` (B, 1).
     """
-    wanted, triton = request.wanted, request.triton
-    taps, widening = filters(NOISES[request.noise], gaps.device)
-    # The filters leave out a radius at each end, and the noise needs another before that.
-    margin = len(taps) + ORDER
-    cells = int(longest) + 2 * margin
-    sizes = torch.full_like(rounding, cells, dtype=torch.int64)
-    grid = splines.Grid(sizes, cells, cells, triton)
-    places = torch.nn.functional.pad(gaps, (1, 0), value=margin).cumsum(1)[..., None]
 
-    # Entry k is for the place k + ½.
-    cumulated = splines.deposit(grid, places, weights).cumsum_(1)
-    difference = _filter(triton, cumulated, taps, torch.zeros_like(cumulated))
-    parts = -(-cells // STRETCH)
-    lengths = gaps.new_empty(len(gaps), parts)
-    signs = torch.empty_like(cumulated) if wanted.sigma else cumulated
-    _absolute(triton, lengths.numel(), STRETCH, difference, rounding, cells, parts, signs, lengths)
+    def __init__(
+        self, gaps: Tensor, longest: float, weights: Tensor, rounding: Tensor, request: Request
+    ):
+        triton, (self._taps, widening) = request.triton, filters(NOISES[request.noise], gaps.device)
+        # The filter leaves out its radius at each end, and the noise needs another before that.
+        margin = len(widening) + ORDER
+        cells = int(longest) + 2 * margin
+        sizes = torch.full_like(rounding, cells, dtype=torch.int64)
+        self._grid = splines.Grid(sizes, cells, cells, triton)
+        places = torch.nn.functional.pad(gaps, (1, 0), value=margin).cumsum(1)[..., None]
+        self._behind = places - 1
 
-    slopes = critic = flat = in_sigma = None
-    if wanted.sigma:
-        in_sigma = _filter(triton, cumulated, widening, difference).mul_(signs).sum(1, True)
-    if wanted.x or wanted.y or wanted.a or wanted.b:
-        # The transposes of the filter and of the cumulated sum. The latter is one node behind.
-        field, behind = _filter(triton, signs, -taps, difference).cumsum_(1), places - 1
-        if wanted.x or wanted.y:
-            slopes = splines.differentiate(grid, field, behind)[..., 0]
-        if wanted.a or wanted.b:
-            critic = splines.interpolate(grid, field, behind)
-            flat = signs.eq_(0).cumsum_(1).gather(1, behind[..., 0].round().long()).diff()
-    return Integral(lengths.sum(1, True), slopes, critic, flat, in_sigma)
+        # Entry k is for the place k + ½. Long lines take much memory, so fields are reused.
+        cumulated = splines.deposit(self._grid, places, weights).cumsum_(1)
+        self._spare = difference = _filter(
+            triton, cumulated, self._taps, torch.zeros_like(cumulated)
+        )
+        self._signs = signs = torch.empty_like(cumulated) if request.wanted.sigma else cumulated
+        parts = -(-cells // STRETCH)
+        lengths = gaps.new_empty(len(gaps), parts)
+        _absolute(
+            triton, lengths.numel(), STRETCH, difference, rounding, cells, parts, signs, lengths
+        )
+        self.value = lengths.sum(1, True)
+        self.log_sigma_gradient = torch.zeros_like(self.value)
+        if request.wanted.sigma:
+            change = _filter(triton, cumulated, widening, self._spare)
+            self.log_sigma_gradient = change.mul_(signs).sum(1, True)
+
+    def critic(self) -> Tensor:
+        """Return the smoothed critic (B, n) at the points."""
+        return splines.interpolate(self._grid, self._critic, self._behind)
+
+    def slopes(self) -> Tensor:
+        return splines.differentiate(self._grid, self._critic, self._behind)[..., 0]
+
+    def flat(self) -> Tensor:
+        """Return the length (B, n − 1) between neighbours on which F = G."""
+        return self._signs.eq(0).cumsum(1).gather(1, self._behind[..., 0].round().long()).diff()
+
+    @cached_property
+    def _critic(self) -> Tensor:
+        """The transposes of the filter and of the cumulated sum, which is one node behind."""
+        return _filter(self._grid.triton, self._signs, -self._taps, self._spare).cumsum_(1)
 
 
 def _filter(triton: bool, field: Tensor, taps: Tensor, out: Tensor) -> Tensor:
@@ -129,7 +134,7 @@ def _half_cell(own: Values, neighbour: Values, zero: float) -> Any:
     """Return the mean sign on the half of a cell toward a neighbour, and a kink's correction.
 
     A plain sum is nearly exact for a smooth function. At a root, a fraction t of the way to the
-    neighbour, it misses the slope times t² − t + 1/6: the first Euler–Maclaurin term.
+    neighbour, it misses the slope times t² − t + 1/6: the first Euler-Maclaurin term.
     """
     sign = _sign(own, zero)
     crossing = absolute(sign - _sign(neighbour, zero)) / 2  # a root on a node is half to each side
