@@ -24,21 +24,24 @@ def cosine(values: Values) -> Values:
 def apply_along(
     fields: Pointer, target: int, source: int, matrices: Pointer, fibres: Any, add: bool
 ) -> None:
-    size, stride, first, stop, matrix, _ = fibres
+    # Within a field or a matrix, offsets fit 32 bits, which take half the registers.
+    size, stride = tl.cast(fibres[0], tl.int32), tl.cast(fibres[1], tl.int32)
+    first, stop = tl.cast(fibres[2], tl.int32), tl.cast(fibres[3], tl.int32)
+    matrix = matrices + fibres[4]
     tl.debug_barrier()
     for start in range(first, stop, BLOCK // 16):
         fibre = start + tl.arange(0, BLOCK // 16)[None, :]
         starts = fibre // stride * stride * (size - 1) + fibre
         for row in range(0, size, TILE):
             rows = row + tl.arange(0, TILE)[:, None]
-            out, inside = fields + target + starts + rows * stride, (rows < size) & (fibre < stop)
+            out, inside = fields + target + (starts + rows * stride), (rows < size) & (fibre < stop)
             sums = tl.load(out, mask=inside & add, other=0)
             for inner in range(0, size, TILE // 2):
                 k = inner + tl.arange(0, TILE // 2)
                 across, down = k[None, :], k[:, None]
-                entries = matrices + matrix + rows * size + across
+                entries = matrix + (rows * size + across)
                 left = tl.load(entries, mask=(rows < size) & (across < size), other=0)
-                cells = fields + source + starts + down * stride
+                cells = fields + source + (starts + down * stride)
                 right = tl.load(cells, mask=(down < size) & (fibre < stop), other=0)
                 sums = tl.dot(left, right, sums, input_precision="ieee")
             tl.debug_barrier()
