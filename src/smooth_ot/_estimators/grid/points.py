@@ -18,6 +18,9 @@ CPU_NUMBERS, GPU_NUMBERS = 2**22, 2**28
 # The bounds hold for the grid's own problem, and this much is left for its distance from the true
 # one: twice the largest that cells one sigma long have shown, once the iterations have converged.
 DISCRETISATION = 0.02
+# The value falls toward the means' gap no faster than this power of sigma: a wave that decays
+# faster is below exp(−10). Without this limit, a translation would seem to gain from noise.
+STEEPEST_DECAY = 20
 
 
 def estimate(clouds: Clouds, request: Request, layout: Layout) -> Estimate:
@@ -56,19 +59,25 @@ def _estimate(clouds: Clouds, request: Request, rows: slice, layout: Layout) -> 
 
     def in_points(own: slice) -> Tensor:
         slopes = splines.differentiate(layout.grid, solution.critic, layout.places[:, own])
-        return slopes.to(clouds.x.dtype).mul_(layout.weights[:, own, None].to(clouds.x.dtype))
+        lengths = torch.linalg.vector_norm(slopes, dim=2, keepdim=True).clamp_min_(1)
+        factors = layout.weights[:, own, None] / lengths  # the true critic's slope is at most 1
+        return slopes.to(clouds.x.dtype).mul_(factors.to(clouds.x.dtype))
 
-    a = b = None
+    value = (solution.value * mass * layout.cell).clamp_(layout.least, layout.most)
+    a = b = in_sigma = None
+    if wanted.sigma:
+        steepest = (layout.least - value).mul_(STEEPEST_DECAY).div_(sigma)
+        in_sigma = (solution.width_gradient * mass).clamp_min_(steepest).clamp_max_(0)
     if wanted.a or wanted.b:
         sites = torch.cat([cloud[rows] for cloud in request.sites], 1) if request.sites else None
         a, b = weights_gradients(layout, solution.critic, sites, count)
     return Estimate(
-        value=(solution.value * mass * layout.cell).clamp_(layout.least, layout.most),
+        value=value,
         x=in_points(slice(count)) if wanted.x else None,
         y=in_points(slice(count, None)) if wanted.y else None,
         a=a if wanted.a else None,
         b=b if wanted.b else None,
-        sigma=solution.width_gradient * mass if wanted.sigma else None,
+        sigma=in_sigma,
     )
 
 
