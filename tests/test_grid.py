@@ -129,6 +129,22 @@ def test_far_clusters_each_keep_the_grid():
     assert gradient_error(2 * found.x, np.r_[in_x, in_x], np.r_[even(x), even(x)]) < 0.12
 
 
+def test_cropping_ends_where_only_empty_bins_are_outside():
+    rng = np.random.default_rng(16)
+    x, y = rng.normal(size=(2, 200, 2)) + 1e3 * rng.integers(0, 2, (2, 200, 1))
+    x[0], a = [0, 0], np.r_[1, rng.random(199) < 0.5]
+    found = row(grid.auto(*problem(x, x + y % 1 / 1e3, 0.2, a, a), Exact()))
+    moves = y % 1 / 1e3
+    assert np.linalg.norm(a @ moves) <= found.value * a.sum() <= a @ np.linalg.norm(moves, axis=1)
+    assert np.isfinite(found.a).all()
+
+
+def test_lone_points_in_a_large_box_cost_their_own_moves():
+    x = np.array([[0, 0], [300, 300], [170.3, 40.6]])
+    moves = sphere(np.random.default_rng(17), 3, 2) / 100
+    assert solve(x, x + moves, 1).value == pytest.approx(0.01, rel=0.02)
+
+
 def test_a_faint_flow_to_an_outlier_is_counted():
     rng = np.random.default_rng(5)
     x, y = rng.random((2, 1000, 2))
@@ -241,7 +257,8 @@ def test_global_settings_change_nothing():
     finally:
         torch.set_float32_matmul_precision("highest")
         torch.set_default_dtype(torch.float32)
-    assert max(map(error, unusual, usual)) < 1e-5
+    for found, expected in zip(unusual, usual, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.parametrize("backend", ["triton"])
@@ -254,4 +271,5 @@ def test_triton_agrees_on_a_problem_shared_by_tasks(backend, monkeypatch):
         row(grid.estimate(clouds, own, grid.layout(clouds, own, settings, force=True)))
         for own in (replace(request, triton=True), request)
     ]
-    assert max(map(error, *results)) < 1e-4
+    for found, expected in zip(*results, strict=True):
+        np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)

@@ -37,6 +37,8 @@ KINDS = 6
 PI = math.pi
 # Fainter waves are dropped, before their products become subnormal numbers, which are slow.
 FAINT = 1e-7
+# Gains end gently, as 1 − (k/n) to this power. A sheer end would ring through the whole box.
+TAPER = 16
 
 
 def matrices(grid: Grid, widths: Tensor, order: int) -> Tensor:
@@ -81,6 +83,7 @@ def _fill(
         half = step * k
         sinc = where(k > 0, _sine(tables, cosines, size, k, j) / half, 1.0)
         gain = exp(-2 * half * half * width * width - order * log(sinc))
+        gain *= where(k > 0, 1 - exp(TAPER * log(real(k) / size)), 1.0)
         scatter(tables, gains + k, j, where(gain > FAINT, gain, 0.0))
 
     area = side * side

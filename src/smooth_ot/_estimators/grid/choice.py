@@ -66,8 +66,8 @@ def _oversized(
     core = cropping.find_core(clouds.x[0], clouds.y[0], sigma, rival)
     if core is None:
         return None
-    found = cropping.estimate(clouds, request, core, _forced, partial(auto, otherwise=otherwise))
-    return found._replace(value=found.value.clamp(gap, most))
+    cropped = cropping.estimate(clouds, request, core, _forced, partial(auto, otherwise=otherwise))
+    return cropped and cropped._replace(value=cropped.value.clamp(gap, most))
 
 
 def _forced(clouds: Clouds, request: Request) -> Estimate:

@@ -104,19 +104,21 @@ def _radius(offsets: Tensor, count: int, others: int, rival: float) -> float | N
         else:
             truer = share >= WORTHWHILE and with_shell - share <= CUT_THROUGH
             useful = truer or (share >= SMALLEST and grids + rest < flux_work(count, others))
-        # Z gains a point a side for the core, and must still be smaller.
-        best = radius if useful and share * len(offsets) > 4 else best
+        best = radius if useful else best
     return best
 
 
 def estimate(
     clouds: Clouds, request: Request, core: Core, on_grid: Estimator, anyhow: Estimator
-) -> Estimate:
-    """Add up the three terms, for one problem. `anyhow` estimates W(Z)."""
+) -> Estimate | None:
+    """Add up the three terms, for one problem, unless Z is hardly smaller. `anyhow` takes Z."""
     sites = request.sites or (clouds.x, clouds.y)
     outer = [core.outer(site) for site in sites]
-    if not sum(map(len, outer)):
+    outside, total = sum(map(len, outer)), clouds.x.shape[1] + clouds.y.shape[1]
+    if outside == 0:
         return on_grid(clouds, request)
+    if outside + 2 >= total * (1 - SMALLEST / 2):  # the core's two points join Z
+        return None
     cropped = on_grid(*_pulled(core, clouds, request, None if request.sites else outer))
     rest, rest_request, mass = _outside(core, clouds, request, outer)
     far, near = anyhow(rest, rest_request), on_grid(*_pulled(core, rest, rest_request))
