@@ -36,7 +36,7 @@ class Settings(NamedTuple):
     allowances: dict[int, float]
 
 
-# With cells of 1.2 sigmas, the gradients for near copies come close to being 15% off. Up to 3-D,
+# With cells of 1.25 sigmas, the weights' gradient for near copies can be 15% off. Up to 3-D,
 # the allowances reach the sigma at which some hundreds of points are sparse enough for flux. In
 # 4-D they cover a box of 15 sigmas.
 TRAINING = Settings(20, 0.01, 1.15, 2500, {2: 3e8, 3: 3e8, 4: 4e7})

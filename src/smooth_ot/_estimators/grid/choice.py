@@ -58,8 +58,8 @@ def _oversized(
 ) -> Estimate | None:
     """Estimate one problem on smaller boxes than its own, if there is a way."""
     gap, most, sigma = torch.cat([whole.least[row], whole.most[row], request.sigma[0]]).tolist()
-    if gap > ALIGNED * most and UNNOTICED_NOISE * gap > 1.1 * sigma:
-        wider = replace(request, sigma=UNNOTICED_NOISE * whole.least[row, None])
+    if gap > ALIGNED * most and UNNOTICED_NOISE * gap > 1.1 * sigma:  # so, only once
+        wider = replace(request, sigma=torch.full_like(request.sigma, UNNOTICED_NOISE * gap))
         found = auto(clouds, wider, otherwise)
         return found._replace(sigma=None if found.sigma is None else torch.zeros_like(found.sigma))
     rival = box_work(whole.grid.sizes[row].tolist()) if fits else torch.inf

@@ -54,12 +54,12 @@ LONG, THIN_PRICE = 15.0, 20.0
 # A box whose diagonal is this many typical distances is set by outliers. Their faint flows converge
 # slowly, so cropping is tried from this share of the usual work on. Gaussian clouds reach 7.
 SCATTERED, SCATTERED_SHARE = 10.0, 0.02
-# The points of each cloud whose nearest neighbour is found. Their mean is good to about 7%.
+# The points of each cloud whose nearest neighbour is found. Their mean is good to about 10%.
 PROBES = 32
 # A distance beyond these, in sigmas, says no more about the flows' overlap.
 NEAREST, FARTHEST = 0.5, 32.0
 
-# A problem is oversized if its box is large, and flux would be high or slow.
+# A problem is oversized if its box is large or declined, and flux would be high or slow.
 CELLS, SIDE, CHOSEN, DECLINED, OVERSIZED, SUMMARY = range(6)
 
 
@@ -153,7 +153,8 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
         wanted = (apart < SPARSE) & (not far)
     chosen = wanted & (work <= rules.if_high) & (cells <= MAX_CELLS) & (side <= MAX_SIDE)
     limit = rules.oversized * where(diagonal > SCATTERED * distance, SCATTERED_SHARE, 1.0)
-    oversized = (work > limit) & (wanted | (rules.if_true > rules.oversized))
+    slow_flux = rules.if_true > rules.oversized
+    oversized = ((work > limit) & (wanted | slow_flux)) | (slow_flux & (not chosen))
     cells, side = where(chosen, cells, real(0)), where(chosen, side, real(0))
     for axis in range(cloud.dim):
         _place(cloud, problem, axis, spacing * sigma, found)
