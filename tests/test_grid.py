@@ -10,8 +10,9 @@ from scipy.spatial.distance import cdist
 from scipy.stats import norm
 
 from smooth_ot._estimators import grid
-from smooth_ot._estimators.contract import Estimate
+from smooth_ot._estimators.common import Estimate
 from smooth_ot._estimators.grid import points, solver
+from smooth_ot._evaluation.devices import select
 
 from .full_rank_truths import between_spheres, in_the_plane, on_a_line
 from .test_line import batch, centred, error, even, gradient_error, problem, row
@@ -269,7 +270,7 @@ def test_triton_agrees_on_a_problem_shared_by_tasks(backend, monkeypatch):
     settings = grid.TRAINING._replace(iterations=3, cheap_cells=1)
     results = [
         row(grid.estimate(clouds, own, grid.layout(clouds, own, settings, force=True)))
-        for own in (replace(request, triton=True), request)
+        for own in (replace(request, backend=select("triton", request.sigma.device)[1]), request)
     ]
     for found, expected in zip(*results, strict=True):
         np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-5)

@@ -7,8 +7,9 @@ import pytest
 import torch
 from scipy.stats import norm, wasserstein_distance
 
-from smooth_ot._estimators.contract import Clouds, Estimate, Request, Wanted
+from smooth_ot._estimators.common import Clouds, Estimate, Request, Wanted
 from smooth_ot._estimators.line import line
+from smooth_ot._evaluation.devices import select
 
 from .full_rank_truths import on_a_line
 
@@ -23,16 +24,17 @@ def problem(x, y, sigma, a=None, b=None, noise="gaussian", dtype=torch.float64):
         points.append(sites[-1].where(own[:, None] > 0, sites[-1][:, own.argmax()]))
     sigma = torch.tensor([[sigma]], dtype=torch.float64)
     empty = not all(part.all() for part in weights)
-    request = Request(
-        sigma, Wanted(*[True] * 5), noise, sigma.is_cuda, tuple(sites) * empty or None
-    )
+    backend, seeds = select("auto", sigma.device)[1], torch.zeros(1, 1, dtype=torch.int64)
+    sites = tuple(sites) * empty or None
+    request = Request(sigma, backend, Wanted(*[True] * 5), seeds, noise, sites=sites)
     return Clouds(*points, *weights), request
 
 
 def batch(*problems):
     clouds, requests = zip(*problems, strict=True)
     sigma = torch.cat([request.sigma for request in requests])
-    return Clouds(*map(torch.cat, zip(*clouds, strict=True))), replace(requests[0], sigma=sigma)
+    whole = replace(requests[0], sigma=sigma, seeds=0 * sigma.long())
+    return Clouds(*map(torch.cat, zip(*clouds, strict=True))), whole
 
 
 def row(estimate, index=0):
@@ -169,7 +171,9 @@ def test_triton_is_true(backend):
     pytest.importorskip("triton")
     x, y = np.random.default_rng(5).normal(size=(2, 20))
     clouds, request = batch(problem(x, y + 9, 0.1), problem(x, y, 0.3))
-    found = row(line(clouds, replace(request, triton=True)), 1)
+    found = row(
+        line(clouds, replace(request, backend=select("triton", request.sigma.device)[1])), 1
+    )
     value, in_x, in_a = on_a_line(x, y, even(x), even(y), 0.3)
     assert found.value == pytest.approx(value, rel=1e-3)
     assert error(found.x, in_x) < 0.02

@@ -32,7 +32,7 @@ class SmoothWassersteinLoss(nn.Module):
         self,
         sigma: float | Tensor,
         *,
-        estimator: str = "flux",
+        estimator: str = "auto",
         draws: int = 1,
         blur: float | None = None,
         tol: float | None = None,

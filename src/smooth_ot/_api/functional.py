@@ -34,7 +34,7 @@ def smooth_wasserstein(
     *,
     x_weights: ArrayLike | None = None,
     y_weights: ArrayLike | None = None,
-    estimator: str = "flux",
+    estimator: str = "auto",
     draws: int = 1,
     blur: float | None = None,
     tol: float | None = None,
@@ -54,13 +54,15 @@ def smooth_wasserstein(
         y: M points of the same size.
         sigma: The noise's standard deviation per coordinate, in the data's units. A tensor may
             require grad, and may hold one number for each cloud of a batch. 0 gives W1.
-        x_weights: The weights (N,) of x, equal by default. A point of weight zero is absent.
+        x_weights: The weights (N,) of x, equal by default. A point of weight zero is absent,
+            but its weight has a gradient.
         y_weights: The weights (M,) of y.
-        estimator: "flux" solves first and injects the noise along the plan; its error does not
-            grow with the ambient dimension. "samples" injects the noise and then solves; it is
-            for low dimensions, and has exact gradients, in the weights too.
-        draws: Multiplies the Monte Carlo work, for less noise.
-        blur: Sinkhorn's eps, chosen from the data by default.
+        estimator: "auto" takes the exact formula on a line, a grid in a few dimensions where that
+            is affordable, and "flux" elsewhere. "grid" and "flux" force one. Flux solves between
+            the clean clouds and injects the noise along the plan. "samples" injects the noise and
+            then solves; it is for one or two dimensions, and its gradients pass gradcheck.
+        draws: Multiplies the Monte Carlo work, for less noise. The line and the grid have none.
+        blur: Sinkhorn's eps, chosen from the data by default. The line and the grid have none.
         tol: The solver's relative tolerance: 0.01 by default, or 1e-6 for "samples" in float64
             on up to 64 points in all, without `reach`.
         reach: Unbalanced transport: mass that would travel much further than this is destroyed
@@ -70,7 +72,7 @@ def smooth_wasserstein(
         noise: "gaussian", "laplace" or "uniform", independent in each coordinate.
         batched: Whether the first axis counts independent problems. Needed for three axes.
         reduction: "mean", "sum" or "none", over a batch.
-        backend: "auto", "numba", "torch", "keops" or "triton"; or "geomloss", except with "flux".
+        backend: "auto", "numba", "torch", "keops" or "triton"; or "geomloss", with "samples".
         generator: The source of randomness, by default torch's global CPU generator.
         process_group: Compute one loss over all its ranks' points. The gradients are scaled for
             DistributedDataParallel, which averages them.

@@ -14,28 +14,30 @@ from .._errors import ConvergenceWarning
 from .._solver import Plan, solve
 from .._tensors import norms
 from .common import Clouds, Request
-from .divergence import EPS_PER_COST as SHARP_EPS_PER_COST
+from .critic_scores import scores
+from .divergence import sharp_plan
 from .flux.estimate import EPS_PER_COST
 from .flux.field import Field
-from .lower_bound import plan_critic, pool_critic, principal_axes, scores
 from .noise import Noise
+from .projections import Projections
 
 FIRST_REPEATS, MAX_REPEATS = 12, 4096
 # A critic is scored on about so many noisy points at first, but never with fewer draws than above.
 SCORED_POINTS, MAX_FIRST_SCORES = 80_000, 2048
-PILOT_PART = 8  # of those, for trying a critic
+PILOT_PART = 8  # of those, for trying a way to score it
 MARGIN = 2  # standard errors
+# A bracket from the line or the grid is final if it is this narrow.
+NARROW = 0.1
 
 
 class Measurement(NamedTuple):
     """An estimate of the distance, and a bracket around the true one.
 
     Attributes:
-        value: The flux bound. It errs on the high side.
-        standard_error: The Monte Carlo error of `value`, for these two clouds.
-        low: The gap between the means, or if that is more, a critic's score less two of its
-            standard errors.
-        high: `value` plus two standard errors and the solver's tolerance.
+        value: The best estimate: from the line or the grid for data of low rank, or else by flux.
+        standard_error: The Monte Carlo error of `value`, for these two clouds. Only flux has any.
+        low: A lower bound. If it is random, it is less two of its standard errors.
+        high: An upper bound, likewise.
     """
 
     value: float
@@ -50,9 +52,15 @@ class Bracket:
     def __init__(self, clouds: Clouds, request: Request, precision: float | None):
         self._problem, self._request = request.transport(clouds), request
         self._noise, self._precision = Noise(request), precision or math.inf
+        self._projections = Projections(self._problem)
 
     def at(self, sigma: float) -> Measurement:
-        request, plan = replace(self._request, sigma=0 * self._request.sigma + sigma), self._plan
+        request = replace(self._request, sigma=torch.full_like(self._request.sigma, sigma))
+        low, value, high = self._projections.bounds(request)
+        low = max(low, norms(self._problem.mean_gap(torch.float64)).item())
+        if high <= (1 + NARROW) * low:
+            return Measurement(min(max(value, low), high), 0.0, min(low, high), high)
+        plan = self._plan
         if plan.cost <= plan.problem.scales.resolution:
             return Measurement(0.0, 0.0, 0.0, 0.0)
 
@@ -61,38 +69,32 @@ class Bracket:
             return torch.cat([field.integral()[0] for field in fields])
 
         value, error = self._refine(integrals, FIRST_REPEATS) if sigma else (plan.cost.item(), 0.0)
-        low = self._lower_bound(request, value, plan)
-        return Measurement(
-            max(value, low), error, low, max(value, low) * (1 + request.tol) + MARGIN * error
-        )
+        if low < (1 - request.tol) * value:
+            low = max(low, self._critic_bound(sigma, value))
+        high = min(high, max(value, low) * (1 + request.tol) + MARGIN * error)
+        return Measurement(min(max(value, low), high), error, min(low, high), high)
 
     @cached_property
     def _plan(self) -> Plan:
-        request = self._request
-        eps_per_cost = EPS_PER_COST if request.sigma else SHARP_EPS_PER_COST
-        return solve(self._problem, request.schedule(eps_per_cost), request.tol)
+        problem, request = self._problem, self._request
+        if not request.sigma:
+            return sharp_plan(problem, replace(request, draws=1))
+        return solve(problem, request.schedule(EPS_PER_COST), request.tol)
 
-    def _lower_bound(self, request: Request, value: float, plan: Plan) -> float:
-        problem, sigma, noise = self._problem, request.sigma.item(), self._noise
-        mean_gap = norms(problem.mean_gap(torch.float64)).item()
-        if mean_gap >= (1 - request.tol) * value:
-            return mean_gap
-        critics = [plan_critic(plan, problem.origin)]
+    def _critic_bound(self, sigma: float, value: float) -> float:
+        ways = [partial(scores, self._plan, sigma, self._noise, shared) for shared in (True, False)]
         if not sigma:
-            return max(mean_gap, scores(critics[0], True, problem, sigma, noise, 1).item())
-        if (axes := principal_axes(problem)) is not None:
-            critics.append(pool_critic(problem, axes, request, noise))
-        count = min(max(SCORED_POINTS // problem.weights.numel(), FIRST_REPEATS), MAX_FIRST_SCORES)
-        ways = [(critic, shared) for critic in critics for shared in (True, False)]
+            return ways[0](1).item()
+        size = self._problem.weights.numel()
+        count = min(max(SCORED_POINTS // size, FIRST_REPEATS), MAX_FIRST_SCORES)
 
         def promise(scorer: Callable[[int], Tensor]) -> float:
-            """The draws that choose a critic must not score it too."""
+            """The draws that choose a way must not score it too."""
             pilot = scorer(max(count // PILOT_PART, 3))
             return float(pilot.mean() - MARGIN * pilot.std() / math.sqrt(count))
 
-        best = max((partial(scores, *way, problem, sigma, noise) for way in ways), key=promise)
-        score, error = self._refine(best, count, value)
-        return max(mean_gap, score - MARGIN * error)
+        score, error = self._refine(max(ways, key=promise), count, value)
+        return score - MARGIN * error
 
     def _refine(
         self, draw: Callable[[int], Tensor], count: int, scale: float | None = None

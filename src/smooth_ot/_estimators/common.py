@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from .._backends.protocol import Backend
 from .._solver import Schedule, Transport
+from .._tensors import send
 
 DEFAULT_TOL = 0.01
 
@@ -68,12 +71,6 @@ class Request:
     # If a weight is zero and its gradient is wanted: the true places of the points of x and of y.
     sites: tuple[Tensor, Tensor] | None = None
 
-    def __getitem__(self, problems: Tensor) -> Request:
-        """Return the request for some problems of the batch."""
-        fields = {name: it[problems] for name, it in vars(self).items() if isinstance(it, Tensor)}
-        sites = self.sites and (self.sites[0][problems], self.sites[1][problems])
-        return replace(self, sites=sites, **fields)  # type: ignore[arg-type]
-
     @property
     def triton(self) -> bool:
         return self.backend.triton
@@ -83,3 +80,42 @@ class Request:
 
     def schedule(self, eps_per_cost: float) -> Schedule:
         return Schedule(self.blur, self.sigma, eps_per_cost)
+
+
+Estimator = Callable[[Clouds, Request], Estimate]
+
+
+def select(clouds: Clouds, request: Request, rows: list[int]) -> tuple[Clouds, Request]:
+    """Return some problems of a batch, in their order there."""
+    if len(rows) == len(clouds.x):
+        return clouds, request
+    index = _indices(rows, clouds.x)
+    fields: Any = {name: it[index] for name, it in vars(request).items() if isinstance(it, Tensor)}
+    sites = request.sites and (request.sites[0][index], request.sites[1][index])
+    return Clouds(*(part[index] for part in clouds)), replace(request, sites=sites, **fields)
+
+
+def joined(parts: list[Estimate], rows: list[int] | None = None) -> Estimate:
+    """Make one batch of several. `rows` says which problem each of their rows is."""
+    if len(parts) == 1:
+        return parts[0]
+    value, *gradients = zip(*parts, strict=True)
+    order = slice(None) if rows is None else _indices(rows, value[0]).argsort()
+    return Estimate(
+        torch.cat(value)[order],
+        *(None if any(it is None for it in each) else torch.cat(each)[order] for each in gradients),
+    )
+
+
+def by_groups(
+    clouds: Clouds, request: Request, chosen: list[bool], first: Estimator, second: Estimator
+) -> Estimate:
+    """Estimate the `chosen` problems by `first`, and the others by `second`."""
+    groups = [[row for row, flag in enumerate(chosen) if flag == kind] for kind in (True, False)]
+    each = zip((first, second), groups, strict=True)
+    parts = [estimator(*select(clouds, request, rows)) for estimator, rows in each if rows]
+    return joined(parts, groups[0] + groups[1])
+
+
+def _indices(rows: list[int], like: Tensor) -> Tensor:
+    return send(torch.tensor(rows, device="cpu"), like.device)

@@ -1,20 +1,13 @@
 """One call from tensors to a value and its gradients, with no autograd below it."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor
 
-from .. import _geomloss
-from .._estimators.common import DEFAULT_TOL, Clouds, Estimate, Request, Wanted
-from .._estimators.divergence import divergence
-from .._estimators.flux import flux
-from .._estimators.samples import samples
+from .._estimators.common import Clouds, Request, Wanted
 from .._tensors import send
+from .choice import estimate
 from .devices import prepared
 from .options import Options
-
-GRADCHECK_TOL, GRADCHECK_POINTS = 1e-6, 64
 
 
 def evaluate(
@@ -35,7 +28,7 @@ def evaluate(
             reach=None if options.reach is None else cleaned.in_units(options.reach),
             sites=cleaned.sites() if wanted.a or wanted.b else None,
         )
-        value, x, y, a, b, in_sigma = _estimate(cleaned.clouds, request, options, cleaned.smooth)
+        value, x, y, a, b, in_sigma = estimate(cleaned.clouds, request, options, cleaned.smooth)
         a = cleaned.weights_gradient(a, False) if wanted.a and a is not None else None
         b = cleaned.weights_gradient(b, True) if wanted.b and b is not None else None
         results = zip(
@@ -62,42 +55,3 @@ def empty_outputs(clouds: Clouds, sigma: Tensor, wanted: Wanted) -> list[Tensor]
         source.new_empty(source.shape if is_wanted else (problems, 0))
         for source, is_wanted in zip((*clouds, sigma), wanted, strict=True)
     ]
-
-
-def _estimate(clouds: Clouds, request: Request, options: Options, smooth: list[bool]) -> Estimate:
-    if all(smooth) or not any(smooth):
-        return _estimate_alike(clouds, request, options, smooth[0])
-    order = send(torch.tensor(smooth, device="cpu").argsort(stable=True), clouds.x.device)
-    parts = [
-        _estimate_alike(Clouds(*(part[group] for part in clouds)), request[group], options, kind)
-        for kind, group in zip(
-            (False, True), order.tensor_split([smooth.count(False)]), strict=True
-        )
-    ]
-    value, *gradients = (
-        None if first is None or second is None else torch.cat([first, second])[order.argsort()]
-        for first, second in zip(*parts, strict=True)
-    )
-    assert value is not None
-    return Estimate(value, *gradients)
-
-
-def _estimate_alike(clouds: Clouds, request: Request, options: Options, smooth: bool) -> Estimate:
-    """Choose the estimator, for problems that all have noise or all have none."""
-    request = replace(request, tol=options.tol or _default_tol(options, smooth, clouds))
-    between = _geomloss.divergence if options.backend == _geomloss.NAME else divergence
-    problem = request.transport(clouds)
-    if not smooth:
-        return between(problem, request)
-    if options.estimator == "samples":
-        return samples(problem, request, between)
-    options.require_plan()
-    return flux(problem, request)
-
-
-def _default_tol(options: Options, smooth: bool, clouds: Clouds) -> float:
-    """The samples estimator has exact gradients, which float64 shows where that is cheap."""
-    few = clouds.x.shape[1] + clouds.y.shape[1] <= GRADCHECK_POINTS
-    cheap = few and options.reach is None and options.backend == options.own_backend
-    exact = smooth and options.estimator == "samples" and clouds.x.dtype == torch.float64
-    return GRADCHECK_TOL if exact and cheap else DEFAULT_TOL

@@ -14,13 +14,13 @@ from .. import _geomloss
 from .._backends import PAIRS
 from .._estimators.noise import LAWS
 
-ESTIMATORS = "flux", "samples"
+ESTIMATORS = "auto", "grid", "flux", "samples"
 BACKENDS = "auto", *PAIRS, _geomloss.NAME
 
 
 @dataclass(frozen=True)
 class Options:
-    estimator: str = "flux"
+    estimator: str = "auto"
     draws: int = 1
     blur: float | None = None
     tol: float | None = None
@@ -38,6 +38,8 @@ class Options:
             if isinstance(value, Tensor) and value.requires_grad:
                 raise NotImplementedError(f"There is no gradient in {name}. Pass a float.")
             check_positive(name, value)
+        if self.estimator == "grid" and self.reach is not None:
+            raise ValueError('estimator="grid" cannot destroy mass, as reach asks. Use "auto".')
         if self.backend == _geomloss.NAME:
             _geomloss.check_options(self.tol, self.process_group is not None)
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..contract import Clouds, Request
+from ..common import Clouds, Request
 from . import survey
 from .loops import ORDER
 from .splines import Grid

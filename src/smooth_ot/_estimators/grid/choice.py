@@ -4,13 +4,11 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor
 
-from ..contract import Clouds, Estimate, Request
+from ..common import Clouds, Estimate, Estimator, Request, joined, select
 from . import cropping, survey
 from .boxes import TRAINING, Layout, box_work, layout, propose
-from .cropping import Estimator
-from .points import estimate, joined
+from .points import estimate
 
 # Where the means' gap is this share of the typical distance between x and y, most mass moves far.
 # Noise of the second share of the way then changes the value by about 1% at most.
@@ -28,9 +26,6 @@ def auto(clouds: Clouds, request: Request, otherwise: Estimator) -> Estimate:
     if proposal.all_chosen and not proposal.any_oversized:
         return estimate(clouds, request, proposal.layout)
 
-    def own(rows: list[int]) -> tuple[Clouds, Request]:
-        return _select(clouds, request, rows) if len(rows) < len(clouds.x) else (clouds, request)
-
     on_grid: list[int] = []
     elsewhere: list[int] = []
     solved, parts = [], []
@@ -38,19 +33,18 @@ def auto(clouds: Clouds, request: Request, otherwise: Estimator) -> Estimate:
         chosen, part = summary[survey.CHOSEN], None
         if summary[survey.OVERSIZED]:
             whole = proposal.layout
-            part = _oversized(*own([row]), otherwise, whole, row, bool(chosen))
+            part = _oversized(*select(clouds, request, [row]), otherwise, whole, row, bool(chosen))
         if part is None:
             (on_grid if chosen else elsewhere).append(row)
         else:
             solved.append(row)
             parts.append(part)
     del proposal
-    for rows, estimator in ((on_grid, _forced), (elsewhere, otherwise)):
+    for rows, estimator in ((on_grid, forced), (elsewhere, otherwise)):
         if rows:
             solved += rows
-            parts.append(estimator(*own(rows)))
-    order = _indices(sorted(range(len(solved)), key=solved.__getitem__), clouds.x)
-    return joined(parts, order)
+            parts.append(estimator(*select(clouds, request, rows)))
+    return joined(parts, solved)
 
 
 def _oversized(
@@ -66,22 +60,12 @@ def _oversized(
     core = cropping.find_core(clouds.x[0], clouds.y[0], sigma, rival)
     if core is None:
         return None
-    cropped = cropping.estimate(clouds, request, core, _forced, partial(auto, otherwise=otherwise))
+    cropped = cropping.estimate(clouds, request, core, forced, partial(auto, otherwise=otherwise))
     return cropped and cropped._replace(value=cropped.value.clamp(gap, most))
 
 
-def _forced(clouds: Clouds, request: Request) -> Estimate:
+def forced(clouds: Clouds, request: Request) -> Estimate:
+    """Use the grid whatever its work, or raise a ValueError that says what does not fit."""
     boxes = layout(clouds, request, force=True)
     assert boxes is not None
     return estimate(clouds, request, boxes)
-
-
-def _select(clouds: Clouds, request: Request, rows: list[int]) -> tuple[Clouds, Request]:
-    index = _indices(rows, clouds.x)
-    sites = request.sites and (request.sites[0][index], request.sites[1][index])
-    selected = replace(request, sigma=request.sigma[index], sites=sites)
-    return Clouds(*(part[index] for part in clouds)), selected
-
-
-def _indices(rows: list[int], like: Tensor) -> Tensor:
-    return torch.tensor(rows, device="cpu").to(like.device, non_blocking=True)

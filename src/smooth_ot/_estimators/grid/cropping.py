@@ -9,19 +9,16 @@ since what T takes off the cost hardly depends on the core's details. The first 
 fit on a grid. Z is a smaller problem, which may have a core of its own.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..contract import Clouds, Estimate, Request
+from ..common import Clouds, Estimate, Estimator, Request
 from .boxes import PRICE_OF_TRUTH, TRAINING, box_work, flux_work
 from .loops import ORDER
 from .survey import MAX_CELLS, MAX_SIDE
-
-Estimator = Callable[[Clouds, Request], Estimate]
 
 # The points that are tried as the centre, and those that show how many a box would hold.
 CANDIDATES, SAMPLE = 64, 2048

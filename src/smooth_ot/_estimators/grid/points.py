@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..contract import Clouds, Estimate, Request
+from ..common import Clouds, Estimate, Request, joined
 from . import solver, splines
 from .boxes import Layout
 from .empty_bins import weights_gradients
@@ -25,17 +25,6 @@ STEEPEST_DECAY = 20
 
 def estimate(clouds: Clouds, request: Request, layout: Layout) -> Estimate:
     return joined([_estimate(clouds, request, rows, part) for rows, part in _chunks(layout)])
-
-
-def joined(parts: list[Estimate], order: Tensor | None = None) -> Estimate:
-    """Return the estimates of several batches as one, with its problems in `order`."""
-    if len(parts) == 1:
-        return parts[0]
-    rows = slice(None) if order is None else order
-    value, *gradients = zip(*parts, strict=True)
-    return Estimate(
-        torch.cat(value)[rows], *(None if g[0] is None else torch.cat(g)[rows] for g in gradients)
-    )
 
 
 def bounds(request: Request, layout: Layout) -> tuple[Tensor, Tensor, Tensor]:

@@ -29,7 +29,7 @@ from ..._compiled.primitives import (
     where,
     write,
 )
-from ..contract import Request
+from ..common import Request
 from .splines import REACH
 from .vectors import LANES
 

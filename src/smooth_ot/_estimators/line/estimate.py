@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..contract import Clouds, Estimate, Request
+from ..common import Clouds, Estimate, Request
 from .noises import NOISES
 from .quadrature import Integral
 

@@ -23,7 +23,7 @@ from ..._compiled.primitives import (
     where,
     write,
 )
-from ..contract import Request
+from ..common import Request
 from ..grid import splines
 from ..grid.loops import ORDER
 from .noises import NOISES, filters

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..._solver import Transport
-from ..._tensors import dot, normalise_, norms, scaled, take
+from ..._tensors import divide, dot, normalise_, norms, scaled, take, total
 from ..common import Estimate, Request, Wanted, choose
 from ..divergence import divergence
 from ..noise import Noise
@@ -18,6 +18,8 @@ from .surpluses import surpluses
 CAP_MARGIN = 1.05
 # Or where the noise is this small beside it: the pool's gradient is then lost in rounding.
 NEGLIGIBLE_SIGMA = 1e-6
+# With a tighter tolerance, the caller wants the exact derivative of the value, however long.
+EXACT_TOL = 1e-4
 
 Divergence = Callable[[Transport, Request], Estimate]
 
@@ -28,11 +30,26 @@ def samples(problem: Transport, request: Request, between: Divergence) -> Estima
     cap = divergence(problem, replace(request, blur=None))
     negligible = request.sigma * scales.mass < NEGLIGIBLE_SIGMA * cap.value
     estimate = choose(negligible | (CAP_MARGIN * cap.value < noisy.value), cap, noisy)
+    if request.tol >= EXACT_TOL:
+        estimate = _within_largest_slopes(estimate, problem)
     if problem.reach is not None:
         return estimate
     # The pool can miss the thin slivers in which near copies differ under uniform noise.
     floor = _gap_between_means(problem)
     return choose(CAP_MARGIN * estimate.value + scales.resolution < floor.value, floor, estimate)
+
+
+def _within_largest_slopes(estimate: Estimate, problem: Transport) -> Estimate:
+    """A point's true gradient is no longer than the mass that it moves. A sparse pool's can be."""
+
+    def bounded(gradient: Tensor | None, own: Tensor, other: Tensor) -> Tensor | None:
+        if gradient is None:
+            return None
+        most = own if problem.reach is None else own.maximum((own * total(other)).sqrt())
+        return scaled(gradient, divide(most, norms(gradient).double()).clamp_(max=1))
+
+    a, b = problem.a, problem.b
+    return estimate._replace(x=bounded(estimate.x, a, b), y=bounded(estimate.y, b, a))
 
 
 def _gap_between_means(problem: Transport) -> Estimate:
