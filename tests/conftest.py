@@ -37,7 +37,7 @@ def streaming(monkeypatch):
     """Make the back ends treat small problems as they treat those too large to cache."""
     monkeypatch.setattr(protocol, "CACHE_BYTES", 0)
     for name in ("CPU_TILE_ENTRIES", "GPU_TILE_ENTRIES"):
-        monkeypatch.setattr(torch_backend, name, 2**13)
+        monkeypatch.setattr(torch_backend, name, 2**15)
 
 
 def _by_name(request):
@@ -62,7 +62,7 @@ backend = pytest.fixture(
 any_backend = pytest.fixture(_by_name, params=BACKENDS + TRITON, name="any_backend")
 
 
-@pytest.fixture(params=["flux", "samples"])
+@pytest.fixture(params=["auto", "flux", "samples"])
 def estimator(request):
     return request.param
 
@@ -73,7 +73,7 @@ def estimator(request):
         for method in ("flux", "samples", "divergence")
         for backend in ["numba", "torch", "keops"] + ["triton"] * torch.cuda.is_available()
     ]
-    + ["divergence-geomloss"]
+    + ["auto-auto", "divergence-geomloss"]
 )
 def loss(request):
     """Each loss on each back end, with the same noise in every call, for data of size `scale`."""
@@ -90,7 +90,7 @@ def loss(request):
     return call
 
 
-@pytest.fixture(params=["flux", "samples", "divergence"])
+@pytest.fixture(params=["auto", "flux", "samples", "divergence"])
 def any_loss(request):
     """Each loss on the default back end, under torch's global seed."""
     if request.param == "divergence":

@@ -17,10 +17,11 @@ from smooth_ot import sinkhorn_divergence, smooth_wasserstein
 from .helpers import LargestTensor, clouds, seeded
 
 LOSSES = {
-    "flux": partial(smooth_wasserstein),
+    "auto": partial(smooth_wasserstein),
+    "flux": partial(smooth_wasserstein, estimator="flux"),
     "samples": partial(smooth_wasserstein, estimator="samples"),
     "split, reach": partial(smooth_wasserstein, split=True, reach=1.0),
-    "keops": partial(smooth_wasserstein, backend="keops"),
+    "keops": partial(smooth_wasserstein, estimator="flux", backend="keops"),
     "divergence": lambda x, y, sigma, **options: sinkhorn_divergence(x, y, 0.1, **options) * sigma,
 }
 
@@ -60,9 +61,9 @@ def measure(group):
         value.backward()
         results[name] = value.detach(), torch.cat([p.grad.flatten() for p in model.parameters()])
 
-    x, y = (shard(cloud, group, [10, 20]) for cloud in seeded(clouds, 1200, 1200, 4))
+    x, y = (shard(cloud, group, [10, 20]) for cloud in seeded(clouds, 1200, 1200, 8))
     with LargestTensor() as largest:
-        smooth_wasserstein(x.requires_grad_(), y, 0.3, backend="torch", process_group=group)
+        smooth_wasserstein(x.requires_grad_(), y, 0.1, backend="torch", process_group=group)
     results["largest"] = largest.entries
 
     # One point in all, so that most ranks have no row to work on.

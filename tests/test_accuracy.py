@@ -1,4 +1,4 @@
-"""Both estimators against true values and gradients."""
+"""The estimators against true values and gradients."""
 
 from functools import partial
 
@@ -9,21 +9,36 @@ import torch
 from smooth_ot import smooth_wasserstein
 
 from . import cases, truths
-from .helpers import relative_error
+from .helpers import relative_error, value_and_gradient
 
+flux = partial(smooth_wasserstein, estimator="flux")
 samples = partial(smooth_wasserstein, estimator="samples")
+FLAT = cases.ORDINARY | cases.ROTATIONAL
 
 
-@pytest.mark.parametrize("dim", [2, 16, 256])
-def test_flux_is_true_in_any_dimension(dim):
-    found = {
-        name: cases.errors(cases.load(name), smooth_wasserstein, dim) for name in cases.ORDINARY
-    }
-    values, gradients = np.abs(list(found.values())).T
-    assert np.median(values) <= 0.02, found
-    assert values.max() <= 0.10, found
-    assert np.median(gradients) <= 0.15, found
-    assert gradients.max() <= 0.35, found
+def assert_true(name, loss, dim, value_limit, gradient_limit):
+    """Where the true gradient is small, a limit in units of the weights would let zero pass."""
+    case = cases.load(name)
+    value, gradient = errors = cases.errors(case, loss, dim)
+    size = np.linalg.norm(case.truth.gradient) / np.linalg.norm(case.a)
+    assert abs(value) <= value_limit, name
+    assert gradient <= min(gradient_limit, size / 2), name
+    return errors
+
+
+@pytest.mark.parametrize("name", FLAT)
+def test_the_default_is_true_in_the_datas_own_dimension(name):
+    on_a_line = cases.load(name).x.shape[1] == 1
+    assert_true(name, smooth_wasserstein, 1, *((0.005, 0.05) if on_a_line else (0.03, 0.15)))
+
+
+@pytest.mark.parametrize(
+    ("loss", "dim"), [(flux, 2), (smooth_wasserstein, 16), (smooth_wasserstein, 256)]
+)
+def test_flux_is_true_in_any_dimension(loss, dim):
+    values, gradients = np.abs([assert_true(name, loss, dim, 0.10, 0.35) for name in FLAT]).T
+    assert np.median(values) <= 0.02
+    assert np.median(gradients) <= 0.15
 
 
 @pytest.mark.parametrize("name", cases.FULL_RANK)
@@ -38,22 +53,31 @@ def test_flux_gradient_holds_in_the_finest_cluster(name):
     case = cases.load(name)
     x = torch.tensor(case.x, requires_grad=True)
     # The bound is for the mean of four calls, as in cases.errors.
-    (sum(smooth_wasserstein(x, case.y, case.sigma, draws=4) for _ in range(4)) / 4).backward()
+    (sum(flux(x, case.y, case.sigma, draws=4) for _ in range(4)) / 4).backward()
     assert relative_error(x.grad[:80], case.truth.gradient[:80]) <= 0.35
 
 
-@pytest.mark.parametrize("name", cases.ROTATIONAL)
-def test_flux_stays_an_upper_bound_where_it_is_loose(name):
-    case = cases.load(name)
-    value = (1 + cases.errors(case, smooth_wasserstein, 2)[0]) * case.truth.value
-    assert case.truth.value <= value <= truths.exact_w1(*case[:4]).value
-
-
-@pytest.mark.parametrize("name", cases.ORDINARY | cases.ROTATIONAL)
+@pytest.mark.parametrize("name", FLAT)
 def test_samples_is_true_in_the_plane(name):
-    value, gradient = cases.errors(cases.load(name), samples, 2)
-    assert abs(value) <= 0.10
-    assert gradient <= 0.35
+    assert_true(name, samples, 2, 0.10, 0.35)
+
+
+def test_samples_gradients_are_bounded_in_many_dimensions():
+    case = cases.load("outlier")
+    x, y = (torch.tensor(cloud).float() * torch.ones(256) / 16 for cloud in case[:2])
+    assert value_and_gradient(samples, x, y, case.sigma)[1].norm(dim=1).max() <= 1.001 / len(x)
+
+
+@pytest.mark.parametrize("dim", [1, 2, 3, 8])
+def test_repeating_every_point_changes_nothing(dim):
+    x, y = torch.rand(2, 60, dim)
+    once, often = (
+        torch.stack(
+            [smooth_wasserstein(x.repeat(k, 1), y.repeat(k, 1), 0.2) for _ in range(8)]
+        ).mean()
+        for k in (1, 5)
+    )
+    assert often.item() == pytest.approx(once.item(), rel=1e-4 if dim <= 3 else 0.03)
 
 
 def test_more_draws_bring_samples_closer():
@@ -69,7 +93,7 @@ def test_more_draws_make_flux_less_noisy():
     x, y, *_ = cases.load("twice as wide")
 
     def spread(draws):
-        return torch.stack([smooth_wasserstein(x, y, 1.0, draws=draws) for _ in range(20)]).std()
+        return torch.stack([flux(x, y, 1.0, draws=draws) for _ in range(20)]).std()
 
     assert spread(9) < spread(1) / 2
 

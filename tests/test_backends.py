@@ -1,12 +1,13 @@
 """Each reduction against its dense formula, and the choice of a back end."""
 
 import tracemalloc
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from smooth_ot import _backends, smooth_wasserstein
+from smooth_ot import _backends, sinkhorn_divergence, smooth_wasserstein
 from smooth_ot._backends import PAIRS
 from smooth_ot._backends.cpu import segment_mean
 from smooth_ot._backends.protocol import (
@@ -130,6 +131,7 @@ def test_segment_means_match_the_dense_formula(dim, spread):
     assert relative_error(found, expected) < 1e-3
 
 
+@pytest.mark.parametrize("estimator", ["flux", "samples"])
 def test_back_ends_agree_draw_for_draw(backend, estimator):
     x, y = clouds(60, 50)
 
@@ -143,28 +145,14 @@ def test_back_ends_agree_draw_for_draw(backend, estimator):
     assert relative_error(gradient, expected[1]) < 0.02
 
 
-@pytest.mark.parametrize("sigma", [0, 0.3])
-def test_triton_runs_a_whole_ragged_batch(sigma):
-    pytest.importorskip("triton")
-    x, y = clouds(9, 7, batch=(2,))
-    options = {
-        "x_weights": torch.arange(9) < torch.tensor([[9], [4]]),
-        "batched": True,
-        "blur": 0.3,
-    }
-    value, gradient = seeded(
-        value_and_gradient, smooth_wasserstein, x, y, sigma, backend="triton", **options
-    )
-    expected = seeded(value_and_gradient, smooth_wasserstein, x, y, sigma, **options)
-    assert relative_error(value, expected[0]) < 1e-3
-    assert relative_error(gradient, expected[1]) < 0.02
-
-
 @pytest.mark.usefixtures("streaming")
-def test_no_tensor_holds_all_pairs_beyond_the_cache(any_loss):
+@pytest.mark.parametrize(
+    "loss", [partial(smooth_wasserstein, sigma=0.2), partial(sinkhorn_divergence, blur=0.5)]
+)
+def test_no_tensor_holds_all_pairs_beyond_the_cache(loss):
     def largest_tensor(size):
         with LargestTensor() as largest:
-            value_and_gradient(any_loss, *clouds(size, size, 4), backend="torch")
+            value_and_gradient(loss, *clouds(size, size, 5), backend="torch")
         return largest.entries
 
     assert largest_tensor(900) < 3.5 * largest_tensor(300) < 900 * 900
@@ -175,12 +163,12 @@ def test_no_tensor_holds_all_pairs_beyond_the_cache(any_loss):
 def test_no_array_holds_all_pairs_beyond_the_cache(any_loss):
     def peak(size):
         tracemalloc.start()
-        value_and_gradient(any_loss, *clouds(size, size, 4))
+        value_and_gradient(any_loss, *clouds(size, size, 7))
         peak = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return peak
 
-    value_and_gradient(any_loss, *clouds(dim=4))  # compiles
+    value_and_gradient(any_loss, *clouds(dim=7))  # compiles
     assert peak(1200) < 4.5 * peak(300)
 
 

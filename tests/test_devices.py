@@ -63,6 +63,8 @@ STEPS = {
     "many dimensions": (SmoothWassersteinLoss(0.5), 40, 30, 70, ()),
     "batch": (SmoothWassersteinLoss(0.3, batched=True), 20, 15, 5, (2,)),
     "odd split and reach": (SmoothWassersteinLoss(0.5, split=True, reach=20.0), 5, 5, 32, ()),
+    "line": (SmoothWassersteinLoss(0.3, split=True), 20, 15, 1, ()),
+    "grid": (SmoothWassersteinLoss(2.0, batched=True), 20, 15, 2, (2,)),
     "divergence": (partial(sinkhorn_divergence, blur=0.5, reach=3.0), 40, 30, 8, ()),
     "no noise": (SmoothWassersteinLoss(0.0), 6, 5, 8, ()),
 }
@@ -88,7 +90,7 @@ def test_a_step_keeps_to_its_budget_and_gives_the_cpus_result(gpu, name):
     assert 0 < gpu.waits <= MAX_WAITS
     assert gpu.numbers_read <= MAX_NUMBERS_READ
     assert gpu.float64_products == 0
-    assert gpu.kernels["advance_to_the_end"] in (1, 3)  # a divergence has three terms
+    assert not gpu.kernels["advance_once"]  # each solve was one launch
 
 
 @pytest.mark.parametrize("backend", ["triton", "torch", "keops"])

@@ -102,6 +102,12 @@ def test_one_point_in_a_thousand_crosses_to_the_far_cluster():
     assert sinkhorn_divergence(x, y, 0.01).item() == pytest.approx(10, rel=0.01)
 
 
+@pytest.mark.parametrize(("dim", "blur", "most"), [(2, 0.01, 110), (2, 0.1, 30), (64, 0.05, 35)])
+def test_acceleration_holds_the_iteration_count(dim, blur, most):
+    x, y = torch.randn(2, 300, dim)
+    assert sinkhorn(x, y, blur).n_iters <= most
+
+
 def test_the_iteration_limit_warns_and_is_reported(monkeypatch):
     monkeypatch.setattr(drive, "MAX_ITERATIONS", 3)
     x, y = clouds()

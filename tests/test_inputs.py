@@ -107,10 +107,13 @@ def test_a_tiny_move_in_high_dimensions_is_seen(loss):
     assert loss(x, y).item() == pytest.approx((y - x).norm(dim=1).mean().item(), rel=0.03)
 
 
-def test_an_outlier_bends_no_gradient(backend):
+@pytest.mark.parametrize("estimator", ["auto", "flux"])
+def test_an_outlier_bends_no_gradient(backend, estimator):
     x, y = clouds(50, 50)
     x[0] = 1e8
-    value, gradient = value_and_gradient(smooth_wasserstein, x, y, 0.2, backend=backend)
+    value, gradient = value_and_gradient(
+        smooth_wasserstein, x, y, 0.2, estimator=estimator, backend=backend
+    )
     assert value.item() == pytest.approx(2**0.5 * 1e8 / 50, rel=0.01)
     assert gradient.norm(dim=1).max() <= 1.0001 / 50
     assert gradient[0].tolist() == pytest.approx([0.5**0.5 / 50] * 2, rel=0.01)
@@ -134,6 +137,24 @@ def test_points_of_weight_zero_are_absent(loss):
     value, gradient = value_and_gradient(loss, *padded, **weights)
     assert gradient[:4].eq(0).all()
     assert_same_estimate(loss, (value, gradient[4:]), value_and_gradient(loss, x, y))
+
+
+@pytest.mark.parametrize("dim", [1, 2, 8])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"sigma": 0},
+        {"sigma": 0.01},
+        {"sigma": 0.01, "estimator": "samples"},
+        {"sigma": 0, "blur": 0.01},
+    ],
+)
+def test_an_empty_bin_gets_its_one_sided_derivative(dim, options):
+    bins = torch.tensor([0, 1, 2, -3, torch.nan])[:, None] * torch.ones(dim) / dim**0.5
+    a, b = (torch.eye(5)[row].requires_grad_() for row in (0, 2))
+    smooth_wasserstein(bins, bins, x_weights=a, y_weights=b, **options).backward()
+    assert a.grad.tolist() == pytest.approx([0, -1, -2, 3, 0], abs=0.06)
+    assert b.grad.tolist() == pytest.approx([-2, -1, 0, 1, 0], abs=0.06)
 
 
 @pytest.mark.parametrize(
@@ -165,7 +186,8 @@ def test_bad_input_is_named(loss, change, message):
         ({"sigma": -0.1}, "sigma must be finite and at least 0"),
         ({"sigma": torch.tensor(torch.nan)}, "sigma must be finite"),
         ({"sigma": torch.ones(2)}, "sigma has shape"),
-        ({"estimator": "sliced"}, "estimator must be one of 'flux', 'samples'"),
+        ({"estimator": "sliced"}, "estimator must be one of 'auto', 'grid', 'flux', 'samples'"),
+        ({"estimator": "grid", "reach": 1.0}, "cannot destroy mass"),
         ({"backend": "numpy"}, "backend must be one of"),
         ({"backend": "geomloss"}, "gives no plan"),
         ({"backend": "geomloss", "tol": 1e-9}, "geomloss cannot reach"),

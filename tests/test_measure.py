@@ -5,7 +5,6 @@ import pytest
 import torch
 
 from smooth_ot import dual_loss, measure, measure_curve, sinkhorn
-from smooth_ot._estimators import bracket
 
 from . import cases, truths
 from .helpers import clouds, relative_error, seeded
@@ -18,28 +17,28 @@ def measured(case, **options):
     return measure(case.x, case.y, case.sigma, x_weights=case.a, y_weights=case.b, **options)
 
 
-def test_the_bracket_holds_the_truth_and_is_narrow():
-    widths = []
-    for name in NAMES:
-        case = cases.load(name)
-        found, truth = measured(case), case.truth.value
-        slack = found.standard_error + GRID_ERROR * truth
-        assert found.low - slack <= truth <= found.high + slack, name
-        widths += [(found.high - found.low) / truth] * (case.x.shape[1] == 2)
-    assert np.median(widths) < 0.15
+@pytest.mark.parametrize("name", NAMES)
+def test_the_bracket_holds_the_truth_and_is_narrow(name):
+    case = cases.load(name)
+    found, truth = measured(case), case.truth.value
+    slack = found.standard_error + GRID_ERROR * truth
+    assert found.low - slack <= truth <= found.high + slack
+    assert found.high - found.low < 0.1 * truth
 
 
-def test_the_bracket_holds_on_a_lattice_and_in_many_dimensions():
-    case = cases.make(*np.random.default_rng(0).random((2, 2000, 2)), 0.1)
-    basis = np.linalg.qr(np.random.default_rng(0).normal(size=(20, 2)))[0].T
-    for found in (measured(case), measured(case._replace(x=case.x @ basis, y=case.y @ basis))):
-        assert (
-            0.8 * case.truth.value
-            < found.low
-            <= case.truth.value
-            <= found.high
-            < 1.15 * case.truth.value
-        )
+@pytest.mark.parametrize(("rank", "sigma"), [(2, 0.1), (3, 0.25), (5, 1.0)])
+def test_data_of_low_rank_are_found_however_they_are_embedded(rank, sigma):
+    """Both clouds have every point of a common cloud added, which leaves the distance as it is."""
+    rng = np.random.default_rng(0)
+    case, common = cases.make(*rng.random((2, 40, 2)), sigma), rng.random((rank - 1, rank - 2))
+    basis = np.linalg.qr(rng.normal(size=(20, rank)))[0].T
+    x, y = (
+        np.c_[cloud.repeat(len(common), 0), np.tile(common, (40, 1))] @ basis + 3
+        for cloud in case[:2]
+    )
+    found = measure(x.astype("float32"), y.astype("float32"), sigma)
+    assert found.low <= case.truth.value <= found.high < 1.1 * found.low
+    assert found.value == pytest.approx(case.truth.value, rel=0.02)
 
 
 def test_equal_means_at_a_large_sigma_give_the_gap_of_the_covariances():
@@ -50,24 +49,21 @@ def test_equal_means_at_a_large_sigma_give_the_gap_of_the_covariances():
 
 
 def test_the_standard_error_is_honest_and_can_be_refined():
-    case = cases.load("12 points")
-    values, errors, *_ = np.array([measured(case) for _ in range(12)]).T
+    x, y = torch.rand(2, 12, 8)
+    values, errors, *_ = np.array([measure(x, y, 0.3) for _ in range(12)]).T
     assert values.std() == pytest.approx(errors.mean(), rel=0.5)
-    refined = measured(case, precision=0.0015)
-    assert refined.standard_error <= 0.0015 * refined.value < errors.mean()
+    refined = measure(x, y, 0.3, precision=0.001)
+    assert refined.standard_error <= 0.001 * refined.value < errors.mean()
 
 
-def test_a_curve_shares_one_solve_and_starts_at_w1(monkeypatch):
-    solves, solve = [], bracket.solve
-    monkeypatch.setattr(bracket, "solve", lambda *inputs: solves.append(1) or solve(*inputs))
+def test_a_curve_starts_at_w1():
     x, y, a, b, *_ = cases.load("twice as wide")
     x, y, sigmas = x[:, :1], y[:, :1], [1.0, 0, 0.1, 3.0]
     curve = measure_curve(x, y, sigmas)
-    assert len(solves) == 1
     for sigma, found in zip(sigmas, curve, strict=True):
         truth = truths.smooth_w1(x, y, a, b, sigma) if sigma else truths.exact_w1(x, y, a, b)
         assert found.value == pytest.approx(truth.value, rel=0.03)
-        assert found.low - found.standard_error <= truth.value <= found.high + found.standard_error
+        assert (1 - 1e-9) * found.low <= truth.value <= (1 + 1e-9) * found.high
 
 
 def test_measure_takes_what_the_loss_takes():

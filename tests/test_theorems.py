@@ -65,7 +65,7 @@ def test_it_goes_to_zero_when_w1_does(estimator):
 
 
 @pytest.mark.parametrize(
-    ("estimator", "dim"), [("flux", 1), ("flux", 2), ("flux", 30), ("samples", 2)]
+    ("estimator", "dim"), [("auto", 1), ("auto", 2), ("flux", 2), ("flux", 30), ("samples", 2)]
 )
 def test_it_falls_with_sigma_from_w1_and_not_too_fast(estimator, dim):
     x, y = torch.randn(60, dim), 2 * torch.randn(50, dim)
@@ -126,7 +126,7 @@ def test_it_scales_with_the_data(seed, dim, sigma, power):
     assert scaled == pytest.approx(scale * seeded(distance, x, y, sigma), rel=0.005)
 
 
-@given(seeds, dims, sigmas, st.sampled_from(["flux", "samples"]))
+@given(seeds, dims, sigmas, st.sampled_from(["auto", "flux", "samples"]))
 def test_a_shuffled_copy_is_at_zero(seed, dim, sigma, estimator):
     (x,) = random_clouds(seed, dim, 1)
     weights, order = torch.rand(len(x)), torch.randperm(len(x))
@@ -134,6 +134,7 @@ def test_a_shuffled_copy_is_at_zero(seed, dim, sigma, estimator):
     assert distance(x, x[order], sigma, **options) == pytest.approx(0, abs=1e-9)
 
 
+@pytest.mark.parametrize("estimator", ["flux", "samples"])
 def test_the_seed_alone_decides_the_result(estimator):
     x, y = clouds()
     call = partial(value_and_gradient, smooth_wasserstein, x, y, 0.5, estimator=estimator)

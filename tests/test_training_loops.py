@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader
 from smooth_ot import SmoothWassersteinLoss, sinkhorn_divergence, smooth_wasserstein
 from smooth_ot._evaluation.options import Options
 
-from .helpers import clouds, relative_error, seeded, value_and_gradient
+from .helpers import ROOT, clouds, relative_error, seeded, value_and_gradient
 
 
 @pytest.fixture(autouse=True)
@@ -194,6 +194,21 @@ def test_the_state_dict_is_sigma_alone():
     criterion.load_state_dict(torch.load(stored))
     assert criterion.state_dict() == {"sigma": 0.25}
     assert criterion.to("meta").sigma.is_meta
+
+
+@pytest.mark.cpu_only
+def test_what_format_1_stored_still_loads():
+    """Version 0.2.0 wrote this file."""
+    stored = torch.load(ROOT / "tests/stored/format_1.pt", weights_only=False)
+    assert stored["measurement"].high == 1.5
+    for name, sigma in (("default", 0.25), ("learned", 0.5)):
+        pickled, fresh = stored["modules"][name], SmoothWassersteinLoss(1.0)
+        fresh.load_state_dict(stored["states"][name])
+        for criterion in (pickled, fresh):
+            assert criterion.sigma.item() == sigma
+            assert criterion([[0.0, 0.0]], [[3.0, 4.0]]).item() == pytest.approx(5, rel=0.06)
+    assert (pickled.estimator, pickled.noise, pickled.reach) == ("samples", "laplace", 50.0)
+    assert list(pickled.parameters()) == [pickled.sigma]
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])

@@ -82,5 +82,7 @@ torch.manual_seed(0)
 x, y = torch.rand(2, 30, 8)
 smooth_wasserstein(x.requires_grad_(), y, 0.1)
 smooth_wasserstein(x, y, 0.1, estimator="samples", tol=0.1)
+smooth_wasserstein(x[:, :2], y[:, :2], 0.1)
+smooth_wasserstein(x[:, 0], y[:, 0], 0.1)
 missed = {it for it in gc.get_objects() if type(it) is program} - programs_run
 assert not missed, [it.body.__name__ for it in missed]
