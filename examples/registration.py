@@ -26,7 +26,7 @@ def rotation(turn):
     return torch.linalg.matrix_exp(torch.linalg.cross(torch.eye(3), turn.expand(3, 3)))
 
 
-def main(steps, output, points=5000):
+def main(steps, output, points=20_000):
     torch.manual_seed(0)
     source, target = scan(points), scan(points) @ rotation(TURN).T + SHIFT
     turn, shift = torch.zeros(3, requires_grad=True), torch.zeros(3, requires_grad=True)
@@ -49,8 +49,8 @@ def main(steps, output, points=5000):
     figure = Figure((10, 4.5), layout="constrained")
     panels = figure.subplots(1, 2, subplot_kw={"projection": "3d"})
     for axes, (title, cloud) in zip(panels, clouds.items(), strict=True):
-        axes.scatter(*target.T, s=1, color="silver")
-        axes.scatter(*cloud.detach().T, s=1)
+        axes.scatter(*target[:4000].T, s=1, color="silver")
+        axes.scatter(*cloud[:4000].detach().T, s=1)
         axes.set(title=title)
     figure.savefig(output, dpi=90)
     return degrees

@@ -39,7 +39,7 @@ def test_the_distributed_example_fits_its_target_under_torchrun():
     [
         ("gradient_flow", {"steps": 200}, lambda distance: distance < 0.05),
         ("large_cloud", {"steps": 100, "points": 5000}, lambda error: error < 0.1),
-        ("registration", {"steps": 60, "points": 600}, lambda degrees: degrees < 3),
+        ("registration", {"steps": 80}, lambda degrees: degrees < 3),
         ("smooth_wgan", {"steps": 150}, lambda distance: distance < 0.4),
         ("mixture", {"steps": 80, "sizes": (30, 960), "repeats": 2}, lambda slope: slope < -0.25),
         ("drift", {"steps": 19}, lambda pvalues: max(pvalues[-3:]) == 0.05 < max(pvalues[:5])),
