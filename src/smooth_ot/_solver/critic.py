@@ -34,6 +34,10 @@ class Critic(NamedTuple):
         values, kernel, sums = self._evaluate(z)
         return values, scaled(kernel.directions(torch.ones_like(self.h)), 1 / sums)
 
+    def kernel(self, z: Tensor) -> Kernel:
+        """Return the terms of the sum for each point of z, up to a factor for each."""
+        return self._evaluate(z)[1]
+
     def _evaluate(self, z: Tensor) -> tuple[Tensor, Kernel, Tensor]:
         problem, level = self.problem, self.h.amax(1, keepdim=True)
         exchange = new_exchange(self.h, z.shape[1], self.y.shape[1])

@@ -55,13 +55,20 @@ def solve(
     self_terms: Tensor | None = None,
     start: Tensor | None = None,
     low_precision: bool = False,
+    tol_factor: Tensor | None = None,
+    scaled_like: Transport | None = None,
 ) -> Plan:
     """Solve to `tol` of the cost, or with `self_terms` of the dual less those.
 
     A guess `start` of g is tried first, but only briefly. With `low_precision`, each entry of the
-    plan may be off by a part in a thousand, and its `dual` is not reliable.
+    plan may be off by a part in a thousand, and its `dual` is not reliable. `tol_factor`
+    (B, 1) multiplies `tol` for each problem. `scaled_like` is a problem with the same points, or
+    nearly, whose sizes have been measured already.
     """
-    state = _new_state(problem, problem, schedule, tol, self_terms, warm=start is not None)
+    sized = scaled_like or problem
+    state = _new_state(problem, sized, schedule, tol, self_terms, warm=start is not None)
+    if tol_factor is not None:
+        state = state._replace(goal=state.goal._replace(tol_factor=tol_factor))
     if start is not None:
         state.columns.g.copy_(start)
     dtype = problem.dtype
@@ -119,6 +126,7 @@ def _new_state(
         sigma=or_zero(schedule.sigma),
         eps_per_cost=schedule.eps_per_cost,
         tol=float(tol),
+        tol_factor=zero,
         max_iterations=MAX_ITERATIONS,
         debiased=self_terms is not None,
         self_terms=or_zero(self_terms),

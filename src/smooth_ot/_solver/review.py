@@ -145,7 +145,9 @@ def _begin_round(
 
 @helper
 def stage_tolerance(state: State, problem: int, eps: float, last: bool) -> float:
-    tol, relative = real(state.goal.tol), eps / read(state.problem.scales.radius, problem)
+    factor = read(state.goal.tol_factor, problem)
+    tol = real(state.goal.tol) * where(factor > 0, factor, 1.0)
+    relative = eps / read(state.problem.scales.radius, problem)
     coarse = maximum(minimum(COARSE_SLOPE * relative * relative, COARSE_TOL), tol / 2)
     careful = read(state.counters.attempt, problem) == CAREFUL
     return where(last, tol, where(careful, CAREFUL_SHARE * tol, coarse))  # type: ignore[no-any-return]

@@ -38,6 +38,7 @@ class Goal(NamedTuple):
     sigma: Tensor
     eps_per_cost: float
     tol: float
+    tol_factor: Tensor  # each problem's own multiple of `tol`, or 0 for `tol` itself
     max_iterations: int
     debiased: bool  # whether `tol` is relative to the dual less `self_terms`, or to the cost
     self_terms: Tensor
