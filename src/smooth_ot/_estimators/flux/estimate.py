@@ -1,32 +1,134 @@
-"""Flux's value and gradients, from a plan and its field."""
+"""Flux's value and gradients: by particles on a sharp plan, by the wide route, or by both."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from ..._solver import Transport, solve
-from ..._tensors import dot, scaled
+from ..._solver import Plan, Transport, solve
+from ..._tensors import dot, scaled, send
 from ..common import Estimate, Request
 from ..noise import Noise
+from .critic import weights_gradients
 from .field import Field
+from .probes import FITTED, MAX_OWN_PROBES
+from .route import Needs, Route, choose_route
+from .wide_field import WideField
+from .wide_plan import WidePlan
 
 # The blur's own flow cancels only on average, so it must not be much larger than the real one.
 EPS_PER_COST = 1 / 3
+# The wide route takes as many problems at once as have this many entries in their matrices. A CPU
+# is fastest while they stay in its cache.
+CPU_ENTRIES, GPU_ENTRIES = 2**20, 2**24
+
+
+class _Flow(NamedTuple):
+    """What either route finds. Only what the wanted gradients need is there."""
+
+    value: Tensor
+    at_x: Tensor | None  # the mean of v / |v| over each point's noise
+    at_y: Tensor | None
+    in_sigma: Tensor | None
 
 
 def flux(problem: Transport, request: Request) -> Estimate:
-    wanted, size = request.wanted, problem.x.shape[1]
+    wanted = request.wanted
     plan = solve(problem, request.schedule(EPS_PER_COST), request.tol, low_precision=True)
-    field = Field(plan, request.sigma, request.draws, Noise(request))
     distinct = plan.cost > problem.scales.resolution
     factor = plan.factor * distinct
-    value = (plan.price * distinct).addcmul_(factor, field.integral())
+    value, at_x, at_y, in_sigma = _blend(plan, request, factor)
 
-    gradients: list[Tensor | None] = [None, None]
-    in_sigma = 0 * value if wanted.sigma else None
-    for of_y, sites in enumerate(field.points.tensor_split([size], 1)):
-        if wanted[of_y] or wanted.sigma:
-            masses = plan.columns.marginal * factor if of_y else plan.rows.marginal * -factor
-            slopes, along_noise = field.slopes(sites, wanted.sigma)
-            gradients[of_y] = scaled(slopes, masses)
-            if along_noise is not None:
-                in_sigma += dot(masses, along_noise)
-    return Estimate(value, *gradients, sigma=in_sigma)
+    in_x = in_y = in_a = in_b = None
+    if wanted.x and at_x is not None:
+        in_x = scaled(at_x, plan.rows.marginal * -factor)
+    if wanted.y and at_y is not None:
+        in_y = scaled(at_y, plan.columns.marginal * factor)
+    if (wanted.a or wanted.b) and at_x is not None and at_y is not None:
+        in_weights = weights_gradients(plan, request, torch.cat([at_x, at_y], 1))
+        in_a, in_b = (gradient * distinct for gradient in in_weights)
+    return Estimate(
+        (plan.price * distinct).addcmul_(factor, value), in_x, in_y, in_a, in_b, in_sigma
+    )
+
+
+def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
+    problem, route = plan.problem, choose_route(plan, request)
+    needs, groups = route.of(), list(_wide_groups(problem, route))
+    if Needs.particles in needs:
+        flow = _on_particles(plan, request, factor, needs)
+    elif len(groups) == 1:
+        return _on_wide_plan(problem, request, plan.cost, needs)
+    else:
+        flow = _no_flow(problem, request)
+
+    for group in groups:
+        index = send(torch.tensor(group, device="cpu"), problem.x.device)
+        x, y, a, b = (part[index] for part in (problem.x, problem.y, problem.a, problem.b))
+        part = replace(problem, x=x, y=y, a=a, b=b)
+        wide = _on_wide_plan(part, request[index], plan.cost[index], route.of(group))
+        for results, found in zip(flow, wide, strict=True):
+            if results is not None and found is not None:
+                share = route.share[index].view(-1, *[1] * (found.ndim - 1)).to(results.dtype)
+                results[index] = results[index].lerp_(found.to(results.dtype), share)
+    return flow
+
+
+def _wide_groups(problem: Transport, route: Route) -> Iterator[list[int]]:
+    n, m = problem.a.shape[1], problem.b.shape[1]
+    entries = n * m + (n + m) * (FITTED + min(n + m, MAX_OWN_PROBES)) + FITTED**2
+    at_once = max(1, (CPU_ENTRIES if problem.x.is_cpu else GPU_ENTRIES) // entries)
+    wide = [index for index, needs in enumerate(route.needs) if Needs.wide in needs]
+    return (wide[start : start + at_once] for start in range(0, len(wide), at_once))
+
+
+def _wants_directions(request: Request) -> tuple[bool, bool]:
+    """At x, and at y."""
+    wanted = request.wanted
+    both = wanted.a or wanted.b or wanted.sigma
+    return wanted.x or both, wanted.y or both
+
+
+def _no_flow(problem: Transport, request: Request) -> _Flow:
+    clouds = zip((problem.x, problem.y), _wants_directions(request), strict=True)
+    at_x, at_y = (torch.zeros_like(cloud) if wanted else None for cloud, wanted in clouds)
+    in_sigma = torch.zeros_like(request.sigma) if request.wanted.sigma else None
+    return _Flow(torch.zeros_like(request.sigma), at_x, at_y, in_sigma)
+
+
+def _on_particles(plan: Plan, request: Request, factor: Tensor, needs: Needs) -> _Flow:
+    too_wide = Needs.particles_in_float64 in needs
+    field = Field(plan, request.sigma, request.draws, Noise(request), too_wide)
+    value, wanted = field.integral(), _wants_directions(request)
+    directions: list[Tensor | None] = [None, None]
+    in_sigma = torch.zeros_like(value) if request.wanted.sigma else None
+    for of_y, sites in enumerate(field.points.tensor_split([plan.problem.x.shape[1]], 1)):
+        if wanted[of_y]:
+            directions[of_y], along_noise = field.slopes(sites, request.wanted.sigma)
+            if in_sigma is not None and along_noise is not None:
+                masses = plan.columns.marginal if of_y else -plan.rows.marginal
+                in_sigma.addcmul_(factor, dot(masses, along_noise))
+    return _Flow(value, directions[0], directions[1], in_sigma)
+
+
+def _on_wide_plan(problem: Transport, request: Request, cost: Tensor, needs: Needs) -> _Flow:
+    plan, noise = WidePlan(problem, request, cost, needs), Noise(request)
+    wants_x, wants_y = _wants_directions(request)
+
+    def draw() -> list[Tensor | None]:
+        field = WideField(plan, noise)
+        directions = field.directions() if wants_x or wants_y else None
+        return [field.value, directions, field.sigma_gradient() if request.wanted.sigma else None]
+
+    value, directions, in_sigma = means = draw()
+    for count in range(2, request.draws + 1):
+        for mean, fresh in zip(means, draw(), strict=True):
+            if mean is not None and fresh is not None:
+                mean.lerp_(fresh, 1 / count)
+    assert value is not None
+    at_x, at_y = (
+        (None, None) if directions is None else directions.tensor_split([plan.lengths.shape[1]], 1)
+    )
+    return _Flow(value, at_x if wants_x else None, at_y if wants_y else None, in_sigma)

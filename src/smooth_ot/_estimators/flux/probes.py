@@ -1,0 +1,151 @@
+"""The places where a wide plan's field is evaluated: noise around the nodes of drawn segments."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compiled import helper, program
+from ..._compiled.primitives import (
+    BLOCK,
+    Block,
+    Pointer,
+    Values,
+    block,
+    gather,
+    indices,
+    load,
+    maximum,
+    minimum,
+    read,
+    real,
+    running_total,
+    scatter,
+    scatter_add,
+    store,
+    total,
+    where,
+)
+from ..._sampling import accumulate, random_uniform, search
+from ..._tensors import take
+from ..noise import Noise
+from .wide_plan import FAR, NODE, WidePlan
+
+# The projection has two unknowns for each anchor, so four probes leave equations to spare even on
+# a line. Anchors are drawn by weight.
+ANCHORS, REPEATS = 128, 4
+FITTED = ANCHORS * REPEATS
+# Each point has a probe of its own too, for its gradient. The limit keeps the work quadratic.
+MAX_OWN_PROBES = 1024
+
+
+class Probes(NamedTuple):
+    places: Tensor  # (B, P, D): first the FITTED ones, which go round the anchors REPEATS times
+    anchors: Tensor  # (B, ANCHORS, D)
+    rates: Tensor  # (B, N + M): the probes of each point's segments, for a unit of their mass
+
+
+class _Picks(NamedTuple):
+    ends: Tensor  # (B, P, 2): a point and its partner, numbered through the batch
+    fractions: Tensor  # (B, P): how far toward the partner the probe's centre is
+    rates: Tensor
+
+
+def draw_probes(plan: WidePlan, noise: Noise) -> Probes:
+    points, weights = plan.points, plan.problem.weights
+    problems, n, m = plan.lengths.shape
+    own = min(n + m, MAX_OWN_PROBES)
+    ends = points.new_empty((problems, FITTED + own, 2), dtype=torch.int64)
+    picks = _Picks(ends, points.new_empty(ends.shape[:2]), points.new_empty(weights.shape))
+    segments = _Segments(n, m, *plan.running_totals, plan.lengths)
+    inputs = segments, weights, own, noise.seeds, noise.new_stream(), torch.empty_like(weights)
+    _pick(plan.problem.backend.triton, problems, n + m, *inputs, picks)
+
+    starts, stops = take(points, ends).unbind(2)
+    centres = starts.lerp(stops, picks.fractions[..., None])
+    offsets = torch.cat([noise.antithetic(points, FITTED), noise.antithetic(points, own)], 1)
+    return Probes(offsets.add_(centres), centres[:, :ANCHORS], picks.rates)
+
+
+class _Segments(NamedTuple):
+    n: int
+    m: int
+    along_rows: Tensor
+    along_columns: Tensor
+    lengths: Tensor
+
+
+@program
+def _pick(
+    problem: int,
+    segments: _Segments,
+    weights: Pointer,
+    own: int,
+    seeds: Pointer,
+    stream: int,
+    passed: Pointer,
+    picks: _Picks,
+) -> None:
+    """Pick points on randomly shifted lattices: by weight for the anchors, and then evenly."""
+    size, seed, first = segments.n + segments.m, read(seeds, problem), problem * (FITTED + own)
+
+    live = real(0)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        has_weight = real(load(weights, j) > 0)
+        store(passed, j, live + running_total(has_weight, j))
+        live += total(has_weight, j)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        store(picks.rates, j, _rate(own / live, load(weights, j)))
+    shift = random_uniform(seed, stream, 0)
+    for start in range(0, own, BLOCK):
+        j, slot = block(0, own, start), FITTED + indices(start)
+        point = search(passed, problem, size, (indices(start) + shift) * (live / own), start, j)
+        level = random_uniform(seed, stream, 2 + slot)
+        _pick_partner(segments, problem, point, level, start, j, first + slot, picks)
+
+    whole, shift = accumulate(weights, passed, problem, size), random_uniform(seed, stream, 1)
+    for start in range(0, FITTED, BLOCK):
+        j, anchor = block(0, FITTED, start), indices(start) % ANCHORS
+        point = search(passed, problem, size, (anchor + shift) * (whole / ANCHORS), start, j)
+        scatter_add(picks.rates, point, j, _rate(1.0, gather(weights, point, j)))
+        level = random_uniform(seed, stream, 2 + anchor)
+        _pick_partner(segments, problem, point, level, start, j, first + indices(start), picks)
+
+
+@helper
+def _rate(count: float, weight: Values) -> Values:
+    """The limit keeps sums of rates within float32. So light a point has no segments there."""
+    return where(weight > 0, count / maximum(weight, 1e-20), 0.0)
+
+
+@helper
+def _pick_partner(
+    segments: _Segments,
+    problem: int,
+    point: Values,
+    level: Values,
+    start: int,
+    j: Block,
+    slot: Values,
+    picks: _Picks,
+) -> None:
+    """Draw a segment of the point by its mass. A far one's probe stays at the point."""
+    n, m = segments.n, segments.m
+    first = problem * (n + m)
+    in_x = point - first < n
+    row, column = minimum(point - first, n - 1), maximum(point - first - n, 0)
+    drawn_column = _draw(segments.along_rows, problem * n + row, m, level, start, j)
+    drawn_row = _draw(segments.along_columns, problem * m + column, n, level, start, j)
+    row, column = where(in_x, row, drawn_row), where(in_x, drawn_column, column)
+    length = gather(segments.lengths, (problem * n + row) * m + column, j)
+    scatter(picks.ends, 2 * slot, j, point)
+    scatter(picks.ends, 2 * slot + 1, j, first + where(in_x, n + column, row))
+    scatter(picks.fractions, slot, j, where(length < FAR, real(NODE), 0.0))
+
+
+@helper
+def _draw(totals: Pointer, row: Values, size: int, level: Values, start: int, j: Block) -> Values:
+    whole = gather(totals, (row + 1) * size - 1, j)
+    return search(totals, row, size, level * whole, start, j) - row * size

@@ -1,0 +1,216 @@
+"""Which problems take the wide route, and how precisely their pairs must be computed.
+
+Two programs decide all of it, so that a GPU is waited for once. docs/wide_flux.md gives the rule.
+"""
+
+from enum import IntFlag
+from functools import reduce
+from operator import or_
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._compiled import helper, program
+from ..._compiled.primitives import (
+    BLOCK,
+    Pointer,
+    block,
+    exp,
+    gather,
+    indices,
+    largest,
+    maximum,
+    minimum,
+    read,
+    real,
+    total,
+    where,
+    write,
+)
+from ..._sampling import row_total
+from ..._solver import Plan
+from ..._tensors import rounds_products
+from ..common import Request
+from .field import FLOAT32_SIGMAS
+
+# The wide route holds a few N x M matrices, and multiplies them by the probes' Gaussians.
+MAX_PAIRS, MAX_POINTS = 2**23, 2**13
+
+# Each pair is a band, over which the wide route's share of the result goes from 1 to 0.
+# The plan's cost in sigmas: longer segments seldom meet, and are too long for two nodes.
+SHORT, LONG = 4.0, 6.0
+# The gap between the means over the cost. The value lies between the two, so little can cancel.
+SMALL_GAP, LARGE_GAP = 0.4, 0.5
+# The share of the density at a point that is due to other places. Without it, both routes agree.
+OVERLAPPING, ISOLATED = 0.02, 0.01
+# The number of noise-sized cells that the clouds fill. Each needs a probe, for its gradient.
+FEW_CELLS, MANY_CELLS = 1024.0, 1536.0
+
+# Two noises whose centres are this far apart, squared and in sigmas, overlap by only e^-12.
+APART = 48.0
+# In many dimensions, this many coordinates mostly suffice to show that two points are apart.
+AXES_AT_ONCE = 16
+# The tasks that share one problem's points: about a GPU's multiprocessors.
+TASKS = 64
+
+# Rounding may move the flow by this share of the cost. Its errors are random, and mostly cancel.
+ROUNDING_PER_COST = 0.01
+# The most that a squared distance in sigmas may be off by. The projection's ridge absorbs that.
+SQUARE_ERROR = 1e-4
+# Relative errors: of the two dtypes, and of `matmul` where torch rounds its products.
+SINGLE, DOUBLE, SPLIT_PRODUCT = 2.0**-23, 2.0**-52, 2.0**-17
+
+PARTICLES, PARTICLES_IN_FLOAT64, WIDE, WIDE_IN_FLOAT64, DIFFERENCES = 1, 2, 4, 8, 16
+
+
+class Needs(IntFlag):
+    """What a problem needs. The programs use the plain numbers."""
+
+    particles = PARTICLES
+    particles_in_float64 = PARTICLES_IN_FLOAT64
+    wide = WIDE
+    wide_in_float64 = WIDE_IN_FLOAT64
+    differences = DIFFERENCES  # distances from inner products would lose too many digits
+
+
+class Route(NamedTuple):
+    share: Tensor  # (B, 1): that of the wide route in the result
+    needs: list[Needs]
+
+    def of(self, problems: list[int] | None = None) -> Needs:
+        """Return all that some problems need, or the whole batch."""
+        return reduce(or_, self.needs if problems is None else (self.needs[k] for k in problems))
+
+
+class _Sizes(NamedTuple):
+    """(B, 1)."""
+
+    sigma: Tensor
+    cost: Tensor
+    least_cost: Tensor
+    resolution: Tensor
+    extent: Tensor
+
+
+def choose_route(plan: Plan, request: Request) -> Route:
+    """Decide from the sharp `plan`, at `request.sigma`."""
+    problem, scales, triton = plan.problem, plan.problem.scales, request.triton
+    (problems, n, dim), m = problem.x.shape, problem.y.shape[1]
+    plain = request.noise == "gaussian" and request.reach is None and request.blur is None
+    possible = plain and n * m <= MAX_PAIRS and n + m <= MAX_POINTS
+    sizes = _Sizes(request.sigma, plan.cost, scales.least_cost, scales.resolution, scales.extent)
+
+    points, tasks = problem.centred(problem.x.dtype), min(TASKS, n + m)
+    overlaps, cells = plan.cost.new_empty(2, problems, tasks)
+    if possible:
+        clouds = points, problem.weights, n, m, dim
+        _count_cells(triton, problems * tasks, max(n, m), tasks, sizes, *clouds, overlaps, cells)
+
+    share, needs = torch.empty_like(plan.cost), plan.cost.new_empty(problems, dtype=torch.int32)
+    rounding = SINGLE if points.dtype == torch.float32 else DOUBLE
+    rounding = SPLIT_PRODUCT if rounds_products(points) else rounding
+    inputs = possible, sizes, dim, rounding, tasks, overlaps, cells
+    _decide(triton, problems, tasks, *inputs, share, needs)
+    return Route(share, [Needs(bits) for bits in needs.tolist()])
+
+
+@helper
+def _ramp(value: float, one_at: float, zero_at: float) -> float:
+    return minimum(maximum((value - zero_at) / (one_at - zero_at), 0.0), 1.0)  # type: ignore[no-any-return]
+
+
+@helper
+def _share_by_cost(sizes: _Sizes, problem: int) -> float:
+    """The part of the rule that needs no look at the pairs."""
+    cost = read(sizes.cost, problem)
+    short = _ramp(cost / read(sizes.sigma, problem), SHORT, LONG)
+    cancels = _ramp(read(sizes.least_cost, problem) / cost, SMALL_GAP, LARGE_GAP)
+    return where(cost > read(sizes.resolution, problem), short * cancels, 0.0)  # type: ignore[no-any-return]
+
+
+@program
+def _count_cells(
+    task: int,
+    tasks: int,
+    sizes: _Sizes,
+    points: Pointer,
+    weights: Pointer,
+    n: int,
+    m: int,
+    dim: int,
+    overlaps: Pointer,
+    cells: Pointer,
+) -> None:
+    """Add up, for some points, what their own cloud's density says of them.
+
+    A point's weight over that density is 1 if it is alone, so these ratios count cells. Splitting
+    a point into copies changes neither sum.
+    """
+    problem, overlap, count = task // tasks, real(0), real(0)
+    if _share_by_cost(sizes, problem) > 0:
+        sigma = read(sizes.sigma, problem)
+        for index in range(task % tasks, n + m, tasks):
+            point, first = problem * (n + m) + index, problem * (n + m) + where(index < n, 0, n)
+            size, weight = where(index < n, n, m), read(weights, point)
+            density, from_others = _density(points, weights, point, first, size, dim, sigma)
+            ratio = where(weight > 0, weight / density, 0.0)
+            overlap += ratio * from_others / 2
+            count += ratio
+    write(overlaps, task, overlap)
+    write(cells, task, count)
+
+
+@helper
+def _density(
+    points: Pointer, weights: Pointer, point: int, first: int, size: int, dim: int, sigma: float
+) -> tuple[float, float]:
+    """Return sum_j w_j exp(-d_j^2 / 4 sigma^2) over a cloud, and the part with d_j > 0."""
+    density, from_others, per_square = real(0), real(0), 1 / (sigma * sigma)
+    for start in range(0, size, BLOCK):
+        j, other = block(0, size, start), first + indices(start)
+        square, axis = real(0 * other), 0
+        while (axis < dim) & (largest(APART - square, j) > 0):
+            for k in range(axis, minimum(axis + AXES_AT_ONCE, dim)):
+                step = real(gather(points, other * dim + k, j) - read(points, point * dim + k))
+                square += step * step * per_square
+            axis += AXES_AT_ONCE
+        if largest(APART - square, j) > 0:
+            term = where(square < APART, gather(weights, other, j) * exp(-square / 4), 0.0)
+            density += total(term, j)
+            from_others += total(where(square > 0, term, 0.0), j)
+    return density, from_others
+
+
+@program
+def _decide(
+    problem: int,
+    possible: bool,
+    sizes: _Sizes,
+    dim: int,
+    rounding: float,
+    tasks: int,
+    overlaps: Pointer,
+    cells: Pointer,
+    shares: Pointer,
+    needs: Pointer,
+) -> None:
+    share = real(0)
+    if possible:
+        share = _share_by_cost(sizes, problem)
+        share *= _ramp(row_total(overlaps, problem, tasks), OVERLAPPING, ISOLATED)
+        share *= _ramp(row_total(cells, problem, tasks), FEW_CELLS, MANY_CELLS)
+    write(shares, problem, share)
+
+    # An error in a Gaussian's exponent moves that share of the mass by a sigma, or across the
+    # clouds if they are smaller. With differences the exponent's size is that of the noise.
+    sigma = read(sizes.sigma, problem)
+    extent = read(sizes.extent, problem) / sigma
+    allowed = ROUNDING_PER_COST * read(sizes.cost, problem) / sigma / minimum(extent, 1.0)
+    spread_out = extent > FLOAT32_SIGMAS
+    double = spread_out | (rounding * (extent + dim) > allowed)
+    square_error = where(double, DOUBLE, real(rounding)) * extent * extent
+    bits = where(share < 1, PARTICLES, 0) | where(spread_out, PARTICLES_IN_FLOAT64, 0)
+    bits |= where(share > 0, WIDE, 0) | where(double, WIDE_IN_FLOAT64, 0)
+    bits |= where(square_error > minimum(allowed, SQUARE_ERROR), DIFFERENCES, 0)
+    write(needs, problem, bits)

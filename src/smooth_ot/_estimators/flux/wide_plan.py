@@ -1,0 +1,140 @@
+"""A plan as wide as the noise, whose net flow hardly turns in circles, as dense matrices."""
+
+import math
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ..._compiled import program
+from ..._compiled.primitives import (
+    BLOCK,
+    Pointer,
+    block,
+    exp,
+    gather,
+    indices,
+    load,
+    read,
+    real,
+    sqrt,
+    store,
+    where,
+)
+from ..._solver import Plan, Schedule, Transport, solve
+from ..._tensors import matmul, scaled
+from ..common import Request
+from .route import Needs
+
+# In sigmas, the cost is sqrt(d^2 + KNEE^2) and the blur is EPS. For short segments the kernel is
+# then exp(-d^2 / 4.2), about the overlap of two noises. Long ones still cost their length.
+KNEE, EPS = 3.0, 0.7
+# An error in the marginals is a false flow over about a sigma, while the true one shrinks with the
+# sharp plan's cost. So the tolerance is `tol` times this, times that cost in sigmas.
+TOL_PER_COST = 0.1
+# The two Gauss-Legendre nodes of a segment are this far along it from its ends.
+NODE = 0.5 - 0.5 / math.sqrt(3)
+# Beyond this length the blur has no mass (e^-24). Below it, exp(d^2 / 12) fits float32 (e^33).
+FAR = 20.0
+# The length of a half-line that the noise at its end sees.
+STUB = math.sqrt(math.pi / 2)
+# Smaller factors become 0. Products of two could be subnormal, which is slow on a CPU.
+LOG_FLOOR = {torch.float32: -40.0, torch.float64: -200.0}
+
+
+class FarSegments(NamedTuple):
+    """Each leaves a stub at both of its ends, and the rest of it meets no other flow."""
+
+    masses: Tensor  # (B, N + M): at each point
+    flows: Tensor  # (B, N + M, D): their masses times their directions, from x to y
+    length: Tensor  # (B, 1): mass times length, without the stubs
+
+
+class WidePlan:
+    """Lengths are in sigmas, and points are around the problem's origin.
+
+    Attributes:
+        points: x and then y.
+        lengths: The distances between them, (B, N, M).
+        near: Each segment's mass times exp(length^2 / 12), or 0 if it is far.
+        running_totals: Of the masses along each row (B, N, M), and along each column (B, M, N).
+        log_scalings: (B, N + M). A segment's mass is exp(those of its two ends - cost / EPS).
+    """
+
+    def __init__(self, problem: Transport, request: Request, cost: Tensor, needs: Needs):
+        """`cost` is that of the sharp plan, and `needs` comes from `choose_route`."""
+        self.problem, self.sigma, self.sharp_cost = problem, request.sigma, cost
+        self._differences = Needs.differences in needs
+        dtype = torch.float64 if Needs.wide_in_float64 in needs else problem.dtype
+        self.solved = _solve_with_knee(problem, request, cost, dtype)
+
+        (problems, n), m = problem.a.shape, problem.b.shape[1]
+        self.points = scaled(problem.centred(dtype), self.sigma.reciprocal())
+        x, y = self.points.tensor_split([n], 1)
+        potentials = torch.cat([self.solved.rows.potential, self.solved.columns.potential], 1)
+        logs = problem.weights.log().addcdiv_(potentials, self.solved.eps)
+        self.log_scalings, self.lengths = logs.to(dtype), self.distances(x, y)
+
+        masses, self.near, far = (torch.empty_like(self.lengths) for _ in range(3))
+        inputs = n, m, logs, self.lengths, LOG_FLOOR[dtype]
+        _fill(request.triton, problems * n, m, *inputs, masses, self.near, far)
+        self.running_totals = masses.cumsum(2), masses.mT.cumsum(2).contiguous()
+        self.far = _far_segments(x, y, far, self.lengths)
+
+    def distances(self, first: Tensor, second: Tensor) -> Tensor:
+        """Between any points among the clouds."""
+        mode = "donot_use_mm" if self._differences else "use_mm"
+        return torch.cdist(first, second, compute_mode=f"{mode}_for_euclid_dist")
+
+
+def _solve_with_knee(
+    problem: Transport, request: Request, cost: Tensor, dtype: torch.dtype
+) -> Plan:
+    """One more coordinate, in which the clouds are KNEE apart, makes the distance that cost."""
+    x, y = pad(problem.x, (0, 1)), pad(problem.y, (0, 1))
+    torch.mul(request.sigma.expand(x.shape[:2]), KNEE, out=x[..., -1])
+    return solve(
+        replace(problem, x=x, y=y, dtype=dtype),
+        Schedule(EPS * request.sigma),
+        TOL_PER_COST * request.tol,
+        tol_factor=cost / request.sigma,
+        scaled_like=problem,
+    )
+
+
+def _far_segments(x: Tensor, y: Tensor, masses: Tensor, lengths: Tensor) -> FarSegments:
+    per_length = masses / lengths.clamp(min=FAR)
+    at_x = matmul(per_length, y).addcmul_(per_length.sum(2)[..., None], x, value=-1)
+    at_y = (per_length.sum(1)[..., None] * y).sub_(matmul(per_length.mT, x))
+    length = (lengths - 2 * STUB).mul_(masses).sum((1, 2))[:, None]
+    return FarSegments(
+        torch.cat([masses.sum(2), masses.sum(1)], 1), torch.cat([at_x, at_y], 1), length
+    )
+
+
+@program
+def _fill(
+    row: int,
+    n: int,
+    m: int,
+    log_scalings: Pointer,
+    lengths: Pointer,
+    floor: float,
+    masses: Pointer,
+    near: Pointer,
+    far: Pointer,
+) -> None:
+    first = row // n * (n + m)
+    own = read(log_scalings, first + row % n)
+    for start in range(0, m, BLOCK):
+        j = block(row, m, start)
+        length = real(load(lengths, j))
+        other = gather(log_scalings, first + n + indices(start), j)
+        log_mass = own + other - sqrt(length * length + KNEE * KNEE) / EPS
+        mass = where(log_mass > floor, exp(log_mass), 0.0)
+        log_near = log_mass + NODE * (1 - NODE) / 2 * length * length
+        store(masses, j, mass)
+        store(near, j, where((length < FAR) & (log_near > floor), exp(log_near), 0.0))
+        store(far, j, where(length < FAR, 0.0, mass))
