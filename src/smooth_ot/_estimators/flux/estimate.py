@@ -13,8 +13,8 @@ from ..common import Estimate, Request
 from ..noise import Noise
 from .critic import weights_gradients
 from .field import Field
-from .probes import FITTED, MAX_OWN_PROBES
-from .route import Needs, Route, choose_route
+from .probes import FITTED
+from .route import Effort, Route, choose_route
 from .wide_field import WideField
 from .wide_plan import WidePlan
 
@@ -56,19 +56,19 @@ def flux(problem: Transport, request: Request) -> Estimate:
 
 def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     problem, route = plan.problem, choose_route(plan, request)
-    needs, groups = route.of(), list(_wide_groups(problem, route))
-    if Needs.particles in needs:
-        flow = _on_particles(plan, request, factor, needs)
+    groups = list(_wide_groups(problem, route))
+    if route.particles:
+        flow = _on_particles(plan, request, factor, route.particles_in_float64)
     elif len(groups) == 1:
-        return _on_wide_plan(problem, request, plan.cost, needs)
+        return _on_wide_plan(problem, request, plan.cost, groups[0][0])
     else:
         flow = _no_flow(problem, request)
 
-    for group in groups:
+    for effort, group in groups:
         index = send(torch.tensor(group, device="cpu"), problem.x.device)
         x, y, a, b = (part[index] for part in (problem.x, problem.y, problem.a, problem.b))
         part = replace(problem, x=x, y=y, a=a, b=b)
-        wide = _on_wide_plan(part, request[index], plan.cost[index], route.of(group))
+        wide = _on_wide_plan(part, request[index], plan.cost[index], effort)
         for results, found in zip(flow, wide, strict=True):
             if results is not None and found is not None:
                 share = route.share[index].view(-1, *[1] * (found.ndim - 1)).to(results.dtype)
@@ -76,12 +76,13 @@ def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     return flow
 
 
-def _wide_groups(problem: Transport, route: Route) -> Iterator[list[int]]:
+def _wide_groups(problem: Transport, route: Route) -> Iterator[tuple[Effort, list[int]]]:
     n, m = problem.a.shape[1], problem.b.shape[1]
-    entries = n * m + (n + m) * (FITTED + min(n + m, MAX_OWN_PROBES)) + FITTED**2
-    at_once = max(1, (CPU_ENTRIES if problem.x.is_cpu else GPU_ENTRIES) // entries)
-    wide = [index for index, needs in enumerate(route.needs) if Needs.wide in needs]
-    return (wide[start : start + at_once] for start in range(0, len(wide), at_once))
+    for effort, problems in route.wide:
+        entries = n * m + (n + m) * (FITTED + effort.own_probes) + FITTED**2
+        at_once = max(1, (CPU_ENTRIES if problem.x.is_cpu else GPU_ENTRIES) // entries)
+        for start in range(0, len(problems), at_once):
+            yield effort, problems[start : start + at_once]
 
 
 def _wants_directions(request: Request) -> tuple[bool, bool]:
@@ -98,9 +99,8 @@ def _no_flow(problem: Transport, request: Request) -> _Flow:
     return _Flow(torch.zeros_like(request.sigma), at_x, at_y, in_sigma)
 
 
-def _on_particles(plan: Plan, request: Request, factor: Tensor, needs: Needs) -> _Flow:
-    too_wide = Needs.particles_in_float64 in needs
-    field = Field(plan, request.sigma, request.draws, Noise(request), too_wide)
+def _on_particles(plan: Plan, request: Request, factor: Tensor, in_float64: bool) -> _Flow:
+    field = Field(plan, request.sigma, request.draws, Noise(request), in_float64)
     value, wanted = field.integral(), _wants_directions(request)
     directions: list[Tensor | None] = [None, None]
     in_sigma = torch.zeros_like(value) if request.wanted.sigma else None
@@ -113,8 +113,8 @@ def _on_particles(plan: Plan, request: Request, factor: Tensor, needs: Needs) ->
     return _Flow(value, directions[0], directions[1], in_sigma)
 
 
-def _on_wide_plan(problem: Transport, request: Request, cost: Tensor, needs: Needs) -> _Flow:
-    plan, noise = WidePlan(problem, request, cost, needs), Noise(request)
+def _on_wide_plan(problem: Transport, request: Request, cost: Tensor, effort: Effort) -> _Flow:
+    plan, noise = WidePlan(problem, request, cost, effort), Noise(request)
     wants_x, wants_y = _wants_directions(request)
 
     def draw() -> list[Tensor | None]:

@@ -21,7 +21,6 @@ from ..._compiled.primitives import (
     real,
     running_total,
     scatter,
-    scatter_add,
     store,
     total,
     where,
@@ -29,14 +28,13 @@ from ..._compiled.primitives import (
 from ..._sampling import accumulate, random_uniform, search
 from ..._tensors import take
 from ..noise import Noise
-from .wide_plan import FAR, NODE, WidePlan
+from .route import FAR
+from .wide_plan import NODE, WidePlan
 
 # The projection has two unknowns for each anchor, so four probes leave equations to spare even on
 # a line. Anchors are drawn by weight.
 ANCHORS, REPEATS = 128, 4
 FITTED = ANCHORS * REPEATS
-# Each point has a probe of its own too, for its gradient. The limit keeps the work quadratic.
-MAX_OWN_PROBES = 1024
 
 
 class Probes(NamedTuple):
@@ -54,7 +52,7 @@ class _Picks(NamedTuple):
 def draw_probes(plan: WidePlan, noise: Noise) -> Probes:
     points, weights = plan.points, plan.problem.weights
     problems, n, m = plan.lengths.shape
-    own = min(n + m, MAX_OWN_PROBES)
+    own = plan.effort.own_probes
     ends = points.new_empty((problems, FITTED + own, 2), dtype=torch.int64)
     picks = _Picks(ends, points.new_empty(ends.shape[:2]), points.new_empty(weights.shape))
     segments = _Segments(n, m, *plan.running_totals, plan.lengths)
@@ -97,7 +95,8 @@ def _pick(
         live += total(has_weight, j)
     for start in range(0, size, BLOCK):
         j = block(problem, size, start)
-        store(picks.rates, j, _rate(own / live, load(weights, j)))
+        # The limit keeps sums of rates within float32.
+        store(picks.rates, j, FITTED / 2 + own / live / maximum(load(weights, j), 1e-20))
     shift = random_uniform(seed, stream, 0)
     for start in range(0, own, BLOCK):
         j, slot = block(0, own, start), FITTED + indices(start)
@@ -109,15 +108,8 @@ def _pick(
     for start in range(0, FITTED, BLOCK):
         j, anchor = block(0, FITTED, start), indices(start) % ANCHORS
         point = search(passed, problem, size, (anchor + shift) * (whole / ANCHORS), start, j)
-        scatter_add(picks.rates, point, j, _rate(1.0, gather(weights, point, j)))
         level = random_uniform(seed, stream, 2 + anchor)
         _pick_partner(segments, problem, point, level, start, j, first + indices(start), picks)
-
-
-@helper
-def _rate(count: float, weight: Values) -> Values:
-    """The limit keeps sums of rates within float32. So light a point has no segments there."""
-    return where(weight > 0, count / maximum(weight, 1e-20), 0.0)
 
 
 @helper

@@ -5,13 +5,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..._tensors import matmul
+from ..._tensors import matmul, norms
 
 # In sigmas: so small that the two centres of a lone anchor make a linear function.
 PUSH = 0.25
 # Well above float32's rounding in the normal equations, and too small to move their solution.
 # A function that few probes see is damped by a share of the mean diagonal entry as well.
 RIDGE, MEAN_SHARE = 1e-3, 0.01
+# A squared distance from inner products is off by up to this share of the squared norms. That much
+# more on the diagonal keeps the matrix positive. Before the limit, the route turns to differences.
+SQUARE_ROUNDING, MAX_SQUARE_ERROR = 2.0**-21, 2e-4
 
 
 def project(
@@ -42,6 +45,8 @@ def project(
     )
     diagonal = twice_gram.diagonal(dim1=1, dim2=2)
     diagonal.add_(diagonal.add(diagonal.mean(1, keepdim=True), alpha=MEAN_SHARE), alpha=RIDGE)
+    rounding = norms(centres).square_().mul_(SQUARE_ROUNDING).clamp_(max=MAX_SQUARE_ERROR)
+    diagonal.addcmul_(weighted.sum(1), rounding)
 
     # Fit both fields with the softmaxes. The multiple of `pull` comes from what is left of them.
     fields = torch.stack([directions, pull], 1)

@@ -3,7 +3,6 @@
 Two programs decide all of it, so that a GPU is waited for once. docs/wide_flux.md gives the rule.
 """
 
-from enum import IntFlag
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from ..._compiled.primitives import (
     exp,
     gather,
     indices,
+    integer,
     largest,
     maximum,
     minimum,
@@ -40,12 +40,18 @@ MAX_PAIRS, MAX_POINTS = 2**23, 2**13
 # Each pair is a band, over which the wide route's share of the result goes from 1 to 0.
 # The plan's cost in sigmas: longer segments seldom meet, and are too long for two nodes.
 SHORT, LONG = 4.0, 6.0
-# The gap between the means over the cost. The value lies between the two, so little can cancel.
-SMALL_GAP, LARGE_GAP = 0.4, 0.5
+# The gap between the means over the cost. The value lies between the two, so near 1 little cancels.
+SMALL_GAP, LARGE_GAP = 0.8, 0.9
 # The share of the density at a point that is due to other places. Without it, both routes agree.
 OVERLAPPING, ISOLATED = 0.02, 0.01
 # The number of noise-sized cells that the clouds fill. Each needs a probe, for its gradient.
-FEW_CELLS, MANY_CELLS = 1024.0, 1536.0
+FEW_CELLS, MANY_CELLS = 2048.0, 3072.0
+
+# The points share their own probes where they share a cell. More for each cell would hardly lower
+# the gradient's error. The number is a power of 2, so that a batch falls into few groups.
+PROBES_PER_CELL, MIN_OWN_PROBES, MAX_OWN_PROBES = 4, 256, 2048
+# In sigmas. No blur moves mass this far (e^-24), and up to here exp(d^2 / 12) fits float32 (e^33).
+FAR = 20.0
 
 # Two noises whose centres are this far apart, squared and in sigmas, overlap by only e^-12.
 APART = 48.0
@@ -57,30 +63,29 @@ TASKS = 64
 # Rounding may move the flow by this share of the cost. Its errors are random, and mostly cancel.
 ROUNDING_PER_COST = 0.01
 # The most that a squared distance in sigmas may be off by. The projection's ridge absorbs that.
-SQUARE_ERROR = 1e-4
+SQUARE_ERROR = 5e-5
 # Relative errors: of the two dtypes, and of `matmul` where torch rounds its products.
 SINGLE, DOUBLE, SPLIT_PRODUCT = 2.0**-23, 2.0**-52, 2.0**-17
 
-PARTICLES, PARTICLES_IN_FLOAT64, WIDE, WIDE_IN_FLOAT64, DIFFERENCES = 1, 2, 4, 8, 16
+# A problem's needs are read as one integer: these bits, and above them its number of own probes.
+PARTICLES, PARTICLES_IN_FLOAT64, WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS = 1, 2, 4, 8, 16
+PROBES_UNIT = 32
 
 
-class Needs(IntFlag):
-    """What a problem needs. The programs use the plain numbers."""
+class Effort(NamedTuple):
+    """What the wide route must spend on some problems."""
 
-    particles = PARTICLES
-    particles_in_float64 = PARTICLES_IN_FLOAT64
-    wide = WIDE
-    wide_in_float64 = WIDE_IN_FLOAT64
-    differences = DIFFERENCES  # distances from inner products would lose too many digits
+    own_probes: int
+    float64: bool
+    differences: bool  # distances from inner products would lose too many digits
+    far_segments: bool  # there may be some
 
 
 class Route(NamedTuple):
     share: Tensor  # (B, 1): that of the wide route in the result
-    needs: list[Needs]
-
-    def of(self, problems: list[int] | None = None) -> Needs:
-        """Return all that some problems need, or the whole batch."""
-        return reduce(or_, self.needs if problems is None else (self.needs[k] for k in problems))
+    particles: bool  # whether any problem needs them
+    particles_in_float64: bool
+    wide: list[tuple[Effort, list[int]]]  # the problems with a share, in groups
 
 
 class _Sizes(NamedTuple):
@@ -88,7 +93,7 @@ class _Sizes(NamedTuple):
 
     sigma: Tensor
     cost: Tensor
-    least_cost: Tensor
+    mean_gap: Tensor
     resolution: Tensor
     extent: Tensor
 
@@ -99,7 +104,7 @@ def choose_route(plan: Plan, request: Request) -> Route:
     (problems, n, dim), m = problem.x.shape, problem.y.shape[1]
     plain = request.noise == "gaussian" and request.reach is None and request.blur is None
     possible = plain and n * m <= MAX_PAIRS and n + m <= MAX_POINTS
-    sizes = _Sizes(request.sigma, plan.cost, scales.least_cost, scales.resolution, scales.extent)
+    sizes = _Sizes(request.sigma, plan.cost, scales.mean_gap, scales.resolution, scales.extent)
 
     points, tasks = problem.centred(problem.x.dtype), min(TASKS, n + m)
     overlaps, cells = plan.cost.new_empty(2, problems, tasks)
@@ -110,9 +115,24 @@ def choose_route(plan: Plan, request: Request) -> Route:
     share, needs = torch.empty_like(plan.cost), plan.cost.new_empty(problems, dtype=torch.int32)
     rounding = SINGLE if points.dtype == torch.float32 else DOUBLE
     rounding = SPLIT_PRODUCT if rounds_products(points) else rounding
-    inputs = possible, sizes, dim, rounding, tasks, overlaps, cells
+    inputs = possible, sizes, n + m, dim, rounding, tasks, overlaps, cells
     _decide(triton, problems, tasks, *inputs, share, needs)
-    return Route(share, [Needs(bits) for bits in needs.tolist()])
+    return _as_route(share, needs.tolist())
+
+
+def _as_route(share: Tensor, needs: list[int]) -> Route:
+    """Problems can share their precision, but the number of probes must be each one's own."""
+    groups: dict[int, list[int]] = {}
+    for problem, bits in enumerate(needs):
+        if bits >= PROBES_UNIT:
+            groups.setdefault(bits // PROBES_UNIT, []).append(problem)
+    wide = []
+    for own_probes, problems in groups.items():
+        bits = reduce(or_, (needs[problem] for problem in problems))
+        flags = (bool(bits & flag) for flag in (WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS))
+        wide.append((Effort(own_probes, *flags), problems))
+    bits = reduce(or_, needs)
+    return Route(share, bool(bits & PARTICLES), bool(bits & PARTICLES_IN_FLOAT64), wide)
 
 
 @helper
@@ -125,7 +145,7 @@ def _share_by_cost(sizes: _Sizes, problem: int) -> float:
     """The part of the rule that needs no look at the pairs."""
     cost = read(sizes.cost, problem)
     short = _ramp(cost / read(sizes.sigma, problem), SHORT, LONG)
-    cancels = _ramp(read(sizes.least_cost, problem) / cost, SMALL_GAP, LARGE_GAP)
+    cancels = _ramp(read(sizes.mean_gap, problem) / cost, SMALL_GAP, LARGE_GAP)
     return where(cost > read(sizes.resolution, problem), short * cancels, 0.0)  # type: ignore[no-any-return]
 
 
@@ -187,6 +207,7 @@ def _decide(
     problem: int,
     possible: bool,
     sizes: _Sizes,
+    size: int,
     dim: int,
     rounding: float,
     tasks: int,
@@ -195,11 +216,13 @@ def _decide(
     shares: Pointer,
     needs: Pointer,
 ) -> None:
-    share = real(0)
+    share, own_probes = real(0), integer(MIN_OWN_PROBES)
     if possible:
-        share = _share_by_cost(sizes, problem)
+        count = row_total(cells, problem, tasks)
+        share = _share_by_cost(sizes, problem) * _ramp(count, FEW_CELLS, MANY_CELLS)
         share *= _ramp(row_total(overlaps, problem, tasks), OVERLAPPING, ISOLATED)
-        share *= _ramp(row_total(cells, problem, tasks), FEW_CELLS, MANY_CELLS)
+        while (own_probes < PROBES_PER_CELL * count) & (own_probes < MAX_OWN_PROBES):
+            own_probes *= 2
     write(shares, problem, share)
 
     # An error in a Gaussian's exponent moves that share of the mass by a sigma, or across the
@@ -211,6 +234,6 @@ def _decide(
     double = spread_out | (rounding * (extent + dim) > allowed)
     square_error = where(double, DOUBLE, real(rounding)) * extent * extent
     bits = where(share < 1, PARTICLES, 0) | where(spread_out, PARTICLES_IN_FLOAT64, 0)
-    bits |= where(share > 0, WIDE, 0) | where(double, WIDE_IN_FLOAT64, 0)
+    bits |= where(double, WIDE_IN_FLOAT64, 0) | where(2 * extent < FAR, 0, FAR_SEGMENTS)
     bits |= where(square_error > minimum(allowed, SQUARE_ERROR), DIFFERENCES, 0)
-    write(needs, problem, bits)
+    write(needs, problem, bits + PROBES_UNIT * where(share > 0, minimum(own_probes, size), 0))

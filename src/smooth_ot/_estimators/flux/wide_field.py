@@ -45,9 +45,10 @@ class WideField:
         capped = parts.minimum(CAP * median)
         kept = self._project(logs[:, :FITTED], parts, capped[:, :FITTED])
 
-        self.bound = parts.sum(1).add_(plan.far.length) * plan.sigma
+        integral = parts.sum(1) if plan.far is None else parts.sum(1).add_(plan.far.length)
+        self.bound = integral * plan.sigma
         value = self.bound.addcmul((kept - 1).mul_(capped.sum(1)), plan.sigma)
-        self.value = value.clamp_(max=plan.sharp_cost)
+        self.value = value.clamp_(plan.problem.scales.mean_gap, plan.sharp_cost)
 
     def directions(self) -> Tensor:
         """Return the mean of v / |v| over each point's noise, (B, N + M, D)."""
@@ -88,8 +89,10 @@ class WideField:
         gaussians = strong.mul_(weak)
         halves = plan.points / 2
         halves[:, :n].neg_()
-        field = matmul(both, halves).add_(matmul(gaussians, plan.far.flows), alpha=STUB)
-        nearer.addcmul_(gaussians, plan.far.masses[:, None])
+        field = matmul(both, halves)
+        if plan.far is not None:
+            field.add_(matmul(gaussians, plan.far.flows), alpha=STUB)
+            nearer.addcmul_(gaussians, plan.far.masses[:, None])
         return field, gaussians, matmul(nearer, rates[..., None]).clamp_(min=TINY)
 
     def _project(self, logs: Tensor, parts: Tensor, capped: Tensor) -> Tensor:

@@ -26,7 +26,7 @@ from ..._compiled.primitives import (
 from ..._solver import Plan, Schedule, Transport, solve
 from ..._tensors import matmul, scaled
 from ..common import Request
-from .route import Needs
+from .route import FAR, Effort
 
 # In sigmas, the cost is sqrt(d^2 + KNEE^2) and the blur is EPS. For short segments the kernel is
 # then exp(-d^2 / 4.2), about the overlap of two noises. Long ones still cost their length.
@@ -36,8 +36,6 @@ KNEE, EPS = 3.0, 0.7
 TOL_PER_COST = 0.1
 # The two Gauss-Legendre nodes of a segment are this far along it from its ends.
 NODE = 0.5 - 0.5 / math.sqrt(3)
-# Beyond this length the blur has no mass (e^-24). Below it, exp(d^2 / 12) fits float32 (e^33).
-FAR = 20.0
 # The length of a half-line that the noise at its end sees.
 STUB = math.sqrt(math.pi / 2)
 # Smaller factors become 0. Products of two could be subnormal, which is slow on a CPU.
@@ -63,11 +61,11 @@ class WidePlan:
         log_scalings: (B, N + M). A segment's mass is exp(those of its two ends - cost / EPS).
     """
 
-    def __init__(self, problem: Transport, request: Request, cost: Tensor, needs: Needs):
-        """`cost` is that of the sharp plan, and `needs` comes from `choose_route`."""
+    def __init__(self, problem: Transport, request: Request, cost: Tensor, effort: Effort):
+        """`cost` is that of the sharp plan, and `effort` comes from `choose_route`."""
         self.problem, self.sigma, self.sharp_cost = problem, request.sigma, cost
-        self._differences = Needs.differences in needs
-        dtype = torch.float64 if Needs.wide_in_float64 in needs else problem.dtype
+        self.effort = effort
+        dtype = torch.float64 if effort.float64 else problem.dtype
         self.solved = _solve_with_knee(problem, request, cost, dtype)
 
         (problems, n), m = problem.a.shape, problem.b.shape[1]
@@ -77,15 +75,15 @@ class WidePlan:
         logs = problem.weights.log().addcdiv_(potentials, self.solved.eps)
         self.log_scalings, self.lengths = logs.to(dtype), self.distances(x, y)
 
-        masses, self.near, far = (torch.empty_like(self.lengths) for _ in range(3))
+        masses, self.near = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         inputs = n, m, logs, self.lengths, LOG_FLOOR[dtype]
-        _fill(request.triton, problems * n, m, *inputs, masses, self.near, far)
+        _fill(request.triton, problems * n, m, *inputs, masses, self.near)
         self.running_totals = masses.cumsum(2), masses.mT.cumsum(2).contiguous()
-        self.far = _far_segments(x, y, far, self.lengths)
+        self.far = _far_segments(x, y, masses, self.lengths) if effort.far_segments else None
 
     def distances(self, first: Tensor, second: Tensor) -> Tensor:
         """Between any points among the clouds."""
-        mode = "donot_use_mm" if self._differences else "use_mm"
+        mode = "donot_use_mm" if self.effort.differences else "use_mm"
         return torch.cdist(first, second, compute_mode=f"{mode}_for_euclid_dist")
 
 
@@ -105,13 +103,14 @@ def _solve_with_knee(
 
 
 def _far_segments(x: Tensor, y: Tensor, masses: Tensor, lengths: Tensor) -> FarSegments:
-    per_length = masses / lengths.clamp(min=FAR)
+    """This overwrites `masses`."""
+    masses.masked_fill_(lengths < FAR, 0)
+    at_ends = torch.cat([masses.sum(2), masses.sum(1)], 1)
+    length = (lengths - 2 * STUB).mul_(masses).sum((1, 2))[:, None]
+    per_length = masses.div_(lengths.clamp(min=FAR))
     at_x = matmul(per_length, y).addcmul_(per_length.sum(2)[..., None], x, value=-1)
     at_y = (per_length.sum(1)[..., None] * y).sub_(matmul(per_length.mT, x))
-    length = (lengths - 2 * STUB).mul_(masses).sum((1, 2))[:, None]
-    return FarSegments(
-        torch.cat([masses.sum(2), masses.sum(1)], 1), torch.cat([at_x, at_y], 1), length
-    )
+    return FarSegments(at_ends, torch.cat([at_x, at_y], 1), length)
 
 
 @program
@@ -124,7 +123,6 @@ def _fill(
     floor: float,
     masses: Pointer,
     near: Pointer,
-    far: Pointer,
 ) -> None:
     first = row // n * (n + m)
     own = read(log_scalings, first + row % n)
@@ -133,8 +131,6 @@ def _fill(
         length = real(load(lengths, j))
         other = gather(log_scalings, first + n + indices(start), j)
         log_mass = own + other - sqrt(length * length + KNEE * KNEE) / EPS
-        mass = where(log_mass > floor, exp(log_mass), 0.0)
         log_near = log_mass + NODE * (1 - NODE) / 2 * length * length
-        store(masses, j, mass)
+        store(masses, j, where(log_mass > floor, exp(log_mass), 0.0))
         store(near, j, where((length < FAR) & (log_near > floor), exp(log_near), 0.0))
-        store(far, j, where(length < FAR, 0.0, mass))
