@@ -24,7 +24,6 @@ from ..._compiled.primitives import (
     scatter_add,
     store,
     total,
-    where,
 )
 from ..._sampling import random_uniform
 from ..._solver import Critic, Plan

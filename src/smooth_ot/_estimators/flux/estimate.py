@@ -60,7 +60,8 @@ def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     if route.particles:
         flow = _on_particles(plan, request, factor, route.particles_in_float64)
     elif len(groups) == 1:
-        return _on_wide_plan(problem, request, plan.cost, groups[0][0])
+        whole = WidePlan(problem, request, route.cost, route.cells, groups[0][0])
+        return _on_wide_plan(whole, request)
     else:
         flow = _no_flow(problem, request)
 
@@ -68,7 +69,10 @@ def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
         index = send(torch.tensor(group, device="cpu"), problem.x.device)
         x, y, a, b = (part[index] for part in (problem.x, problem.y, problem.a, problem.b))
         part = replace(problem, x=x, y=y, a=a, b=b)
-        wide = _on_wide_plan(part, request[index], plan.cost[index], effort)
+        asked = request[index]
+        wide = _on_wide_plan(
+            WidePlan(part, asked, route.cost[index], route.cells[index], effort), asked
+        )
         for results, found in zip(flow, wide, strict=True):
             if results is not None and found is not None:
                 share = route.share[index].view(-1, *[1] * (found.ndim - 1)).to(results.dtype)
@@ -113,8 +117,8 @@ def _on_particles(plan: Plan, request: Request, factor: Tensor, in_float64: bool
     return _Flow(value, directions[0], directions[1], in_sigma)
 
 
-def _on_wide_plan(problem: Transport, request: Request, cost: Tensor, effort: Effort) -> _Flow:
-    plan, noise = WidePlan(problem, request, cost, effort), Noise(request)
+def _on_wide_plan(plan: WidePlan, request: Request) -> _Flow:
+    noise = Noise(request)
     wants_x, wants_y = _wants_directions(request)
 
     def draw() -> list[Tensor | None]:

@@ -19,10 +19,8 @@ from ..._compiled.primitives import (
     minimum,
     read,
     real,
-    running_total,
     scatter,
     store,
-    total,
     where,
 )
 from ..._sampling import accumulate, random_uniform, search
@@ -35,10 +33,12 @@ from .wide_plan import NODE, WidePlan
 # a line. Anchors are drawn by weight.
 ANCHORS, REPEATS = 128, 4
 FITTED = ANCHORS * REPEATS
+# Keeps sums of rates within float32. A lighter point adds nothing to the flow.
+LIGHTEST = 1e-20
 
 
 class Probes(NamedTuple):
-    places: Tensor  # (B, P, D): first the FITTED ones, which go round the anchors REPEATS times
+    places: Tensor  # (B, P, D): first the FITTED ones, REPEATS for each anchor in turn
     anchors: Tensor  # (B, ANCHORS, D)
     rates: Tensor  # (B, N + M): the probes of each point's segments, for a unit of their mass
 
@@ -56,13 +56,16 @@ def draw_probes(plan: WidePlan, noise: Noise) -> Probes:
     ends = points.new_empty((problems, FITTED + own, 2), dtype=torch.int64)
     picks = _Picks(ends, points.new_empty(ends.shape[:2]), points.new_empty(weights.shape))
     segments = _Segments(n, m, *plan.running_totals, plan.lengths)
-    inputs = segments, weights, own, noise.seeds, noise.new_stream(), torch.empty_like(weights)
-    _pick(plan.problem.backend.triton, problems, n + m, *inputs, picks)
+    laws = weights, plan.cells, own, torch.empty_like(weights)
+    triton, stream = plan.problem.backend.triton, noise.new_stream()
+    _pick(triton, problems, n + m, segments, *laws, noise.seeds, stream, picks)
 
     starts, stops = take(points, ends).unbind(2)
     centres = starts.lerp(stops, picks.fractions[..., None])
-    offsets = torch.cat([noise.antithetic(points, FITTED), noise.antithetic(points, own)], 1)
-    return Probes(offsets.add_(centres), centres[:, :ANCHORS], picks.rates)
+    # Two probes in a row get opposite noise.
+    offsets = noise.antithetic(points, FITTED + own).unflatten(1, (2, -1)).transpose(1, 2)
+    places = (centres.unflatten(1, (-1, 2)) + offsets).flatten(1, 2)
+    return Probes(places, centres[:, :FITTED:REPEATS], picks.rates)
 
 
 class _Segments(NamedTuple):
@@ -78,38 +81,34 @@ def _pick(
     problem: int,
     segments: _Segments,
     weights: Pointer,
+    cells: Pointer,
     own: int,
+    passed: Pointer,
     seeds: Pointer,
     stream: int,
-    passed: Pointer,
     picks: _Picks,
 ) -> None:
-    """Pick points on randomly shifted lattices: by weight for the anchors, and then evenly."""
+    """Pick points on randomly shifted lattices: the anchors by weight, and the others by cells."""
     size, seed, first = segments.n + segments.m, read(seeds, problem), problem * (FITTED + own)
 
-    live = real(0)
-    for start in range(0, size, BLOCK):
-        j = block(problem, size, start)
-        has_weight = real(load(weights, j) > 0)
-        store(passed, j, live + running_total(has_weight, j))
-        live += total(has_weight, j)
-    for start in range(0, size, BLOCK):
-        j = block(problem, size, start)
-        # The limit keeps sums of rates within float32.
-        store(picks.rates, j, FITTED / 2 + own / live / maximum(load(weights, j), 1e-20))
-    shift = random_uniform(seed, stream, 0)
+    mass, shift = accumulate(weights, passed, problem, size), random_uniform(seed, stream, 0)
+    for start in range(0, FITTED, BLOCK):
+        j, anchor = block(0, FITTED, start), indices(start) // REPEATS
+        point = search(passed, problem, size, (anchor + shift) * (mass / ANCHORS), start, j)
+        level = random_uniform(seed, stream, 2 + anchor)
+        _pick_partner(segments, problem, point, level, start, j, first + indices(start), picks)
+
+    count, shift = accumulate(cells, passed, problem, size), random_uniform(seed, stream, 1)
     for start in range(0, own, BLOCK):
         j, slot = block(0, own, start), FITTED + indices(start)
-        point = search(passed, problem, size, (indices(start) + shift) * (live / own), start, j)
+        point = search(passed, problem, size, (indices(start) + shift) * (count / own), start, j)
         level = random_uniform(seed, stream, 2 + slot)
         _pick_partner(segments, problem, point, level, start, j, first + slot, picks)
 
-    whole, shift = accumulate(weights, passed, problem, size), random_uniform(seed, stream, 1)
-    for start in range(0, FITTED, BLOCK):
-        j, anchor = block(0, FITTED, start), indices(start) % ANCHORS
-        point = search(passed, problem, size, (anchor + shift) * (whole / ANCHORS), start, j)
-        level = random_uniform(seed, stream, 2 + anchor)
-        _pick_partner(segments, problem, point, level, start, j, first + indices(start), picks)
+    for start in range(0, size, BLOCK):
+        j = block(problem, size, start)
+        cells_per_mass = load(cells, j) / maximum(load(weights, j), LIGHTEST)
+        store(picks.rates, j, FITTED / mass + own / count * cells_per_mass)
 
 
 @helper

@@ -47,8 +47,9 @@ OVERLAPPING, ISOLATED = 0.02, 0.01
 # The number of noise-sized cells that the clouds fill. Each needs a probe, for its gradient.
 FEW_CELLS, MANY_CELLS = 2048.0, 3072.0
 
-# The points share their own probes where they share a cell. More for each cell would hardly lower
-# the gradient's error. The number is a power of 2, so that a batch falls into few groups.
+# Besides those of the projection, each cell has its own probes. More than these would hardly lower
+# the gradient's error. Their number is a power of 2 or one for each point, whichever is less, so
+# that a batch falls into few groups.
 PROBES_PER_CELL, MIN_OWN_PROBES, MAX_OWN_PROBES = 4, 256, 2048
 # In sigmas. No blur moves mass this far (e^-24), and up to here exp(d^2 / 12) fits float32 (e^33).
 FAR = 20.0
@@ -83,6 +84,8 @@ class Effort(NamedTuple):
 
 class Route(NamedTuple):
     share: Tensor  # (B, 1): that of the wide route in the result
+    cost: Tensor  # (B, 1): the sharp plan's
+    cells: Tensor  # (B, N + M): each point's share of a noise-sized cell, if the problem is wide
     particles: bool  # whether any problem needs them
     particles_in_float64: bool
     wide: list[tuple[Effort, list[int]]]  # the problems with a share, in groups
@@ -107,7 +110,7 @@ def choose_route(plan: Plan, request: Request) -> Route:
     sizes = _Sizes(request.sigma, plan.cost, scales.mean_gap, scales.resolution, scales.extent)
 
     points, tasks = problem.centred(problem.x.dtype), min(TASKS, n + m)
-    overlaps, cells = plan.cost.new_empty(2, problems, tasks)
+    overlaps, cells = plan.cost.new_empty(problems, tasks), torch.empty_like(problem.weights)
     if possible:
         clouds = points, problem.weights, n, m, dim
         _count_cells(triton, problems * tasks, max(n, m), tasks, sizes, *clouds, overlaps, cells)
@@ -117,10 +120,10 @@ def choose_route(plan: Plan, request: Request) -> Route:
     rounding = SPLIT_PRODUCT if rounds_products(points) else rounding
     inputs = possible, sizes, n + m, dim, rounding, tasks, overlaps, cells
     _decide(triton, problems, tasks, *inputs, share, needs)
-    return _as_route(share, needs.tolist())
+    return _as_route(share, plan.cost, cells, needs.tolist())
 
 
-def _as_route(share: Tensor, needs: list[int]) -> Route:
+def _as_route(share: Tensor, cost: Tensor, cells: Tensor, needs: list[int]) -> Route:
     """Problems can share their precision, but the number of probes must be each one's own."""
     groups: dict[int, list[int]] = {}
     for problem, bits in enumerate(needs):
@@ -132,7 +135,9 @@ def _as_route(share: Tensor, needs: list[int]) -> Route:
         flags = (bool(bits & flag) for flag in (WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS))
         wide.append((Effort(own_probes, *flags), problems))
     bits = reduce(or_, needs)
-    return Route(share, bool(bits & PARTICLES), bool(bits & PARTICLES_IN_FLOAT64), wide)
+    return Route(
+        share, cost, cells, bool(bits & PARTICLES), bool(bits & PARTICLES_IN_FLOAT64), wide
+    )
 
 
 @helper
@@ -162,12 +167,12 @@ def _count_cells(
     overlaps: Pointer,
     cells: Pointer,
 ) -> None:
-    """Add up, for some points, what their own cloud's density says of them.
+    """For some points, find their weight over their own cloud's density: 1 if they are alone.
 
-    A point's weight over that density is 1 if it is alone, so these ratios count cells. Splitting
-    a point into copies changes neither sum.
+    These ratios add up to the number of cells. Splitting a point into copies changes neither that
+    number nor the overlap.
     """
-    problem, overlap, count = task // tasks, real(0), real(0)
+    problem, overlap = task // tasks, real(0)
     if _share_by_cost(sizes, problem) > 0:
         sigma = read(sizes.sigma, problem)
         for index in range(task % tasks, n + m, tasks):
@@ -176,9 +181,8 @@ def _count_cells(
             density, from_others = _density(points, weights, point, first, size, dim, sigma)
             ratio = where(weight > 0, weight / density, 0.0)
             overlap += ratio * from_others / 2
-            count += ratio
+            write(cells, point, ratio)
     write(overlaps, task, overlap)
-    write(cells, task, count)
 
 
 @helper
@@ -218,11 +222,14 @@ def _decide(
 ) -> None:
     share, own_probes = real(0), integer(MIN_OWN_PROBES)
     if possible:
-        count = row_total(cells, problem, tasks)
-        share = _share_by_cost(sizes, problem) * _ramp(count, FEW_CELLS, MANY_CELLS)
+        share = _share_by_cost(sizes, problem)
+    if share > 0:
+        count = row_total(cells, problem, size)
+        share *= _ramp(count, FEW_CELLS, MANY_CELLS)
         share *= _ramp(row_total(overlaps, problem, tasks), OVERLAPPING, ISOLATED)
         while (own_probes < PROBES_PER_CELL * count) & (own_probes < MAX_OWN_PROBES):
             own_probes *= 2
+    own_probes = minimum(own_probes, maximum(size + size % 2, MIN_OWN_PROBES))  # they come in pairs
     write(shares, problem, share)
 
     # An error in a Gaussian's exponent moves that share of the mass by a sigma, or across the
@@ -236,4 +243,4 @@ def _decide(
     bits = where(share < 1, PARTICLES, 0) | where(spread_out, PARTICLES_IN_FLOAT64, 0)
     bits |= where(double, WIDE_IN_FLOAT64, 0) | where(2 * extent < FAR, 0, FAR_SEGMENTS)
     bits |= where(square_error > minimum(allowed, SQUARE_ERROR), DIFFERENCES, 0)
-    write(needs, problem, bits + PROBES_UNIT * where(share > 0, minimum(own_probes, size), 0))
+    write(needs, problem, bits + PROBES_UNIT * where(share > 0, own_probes, 0))

@@ -24,7 +24,7 @@ from ..._compiled.primitives import (
     where,
 )
 from ..._solver import Plan, Schedule, Transport, solve
-from ..._tensors import matmul, scaled
+from ..._tensors import matmul
 from ..common import Request
 from .route import FAR, Effort
 
@@ -33,7 +33,7 @@ from .route import FAR, Effort
 KNEE, EPS = 3.0, 0.7
 # An error in the marginals is a false flow over about a sigma, while the true one shrinks with the
 # sharp plan's cost. So the tolerance is `tol` times this, times that cost in sigmas.
-TOL_PER_COST = 0.1
+TOL_PER_COST = 0.03
 # The two Gauss-Legendre nodes of a segment are this far along it from its ends.
 NODE = 0.5 - 0.5 / math.sqrt(3)
 # The length of a half-line that the noise at its end sees.
@@ -61,19 +61,21 @@ class WidePlan:
         log_scalings: (B, N + M). A segment's mass is exp(those of its two ends - cost / EPS).
     """
 
-    def __init__(self, problem: Transport, request: Request, cost: Tensor, effort: Effort):
-        """`cost` is that of the sharp plan, and `effort` comes from `choose_route`."""
-        self.problem, self.sigma, self.sharp_cost = problem, request.sigma, cost
-        self.effort = effort
+    def __init__(
+        self, problem: Transport, request: Request, cost: Tensor, cells: Tensor, effort: Effort
+    ):
+        """The last three are from `choose_route`."""
+        self.problem, self.sigma = problem, request.sigma
+        self.sharp_cost, self.cells, self.effort = cost, cells, effort
         dtype = torch.float64 if effort.float64 else problem.dtype
         self.solved = _solve_with_knee(problem, request, cost, dtype)
 
         (problems, n), m = problem.a.shape, problem.b.shape[1]
-        self.points = scaled(problem.centred(dtype), self.sigma.reciprocal())
+        self.points = problem.centred(dtype) / self.sigma.to(dtype)[..., None]
         x, y = self.points.tensor_split([n], 1)
         potentials = torch.cat([self.solved.rows.potential, self.solved.columns.potential], 1)
         logs = problem.weights.log().addcdiv_(potentials, self.solved.eps)
-        self.log_scalings, self.lengths = logs.to(dtype), self.distances(x, y)
+        self.log_scalings, self.lengths = logs.to(dtype), self._distances(x, y)
 
         masses, self.near = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         inputs = n, m, logs, self.lengths, LOG_FLOOR[dtype]
@@ -81,8 +83,11 @@ class WidePlan:
         self.running_totals = masses.cumsum(2), masses.mT.cumsum(2).contiguous()
         self.far = _far_segments(x, y, masses, self.lengths) if effort.far_segments else None
 
-    def distances(self, first: Tensor, second: Tensor) -> Tensor:
+    def squared_distances(self, first: Tensor, second: Tensor) -> Tensor:
         """Between any points among the clouds."""
+        return self._distances(first, second).square_()
+
+    def _distances(self, first: Tensor, second: Tensor) -> Tensor:
         mode = "donot_use_mm" if self.effort.differences else "use_mm"
         return torch.cdist(first, second, compute_mode=f"{mode}_for_euclid_dist")
 
