@@ -14,7 +14,9 @@ from ..._backends.protocol import LOG2_E
 from ..._compiled import helper, program
 from ..._compiled.primitives import (
     BLOCK,
+    Block,
     Pointer,
+    Values,
     block,
     exp,
     gather,
@@ -36,7 +38,7 @@ from .probes import FITTED, draw_probes
 from .projection import project, soft_nearest
 from .wide_plan import LOG_FLOOR, NODE, STUB, WidePlan
 
-# Flows above this many times the median, such as an outlier's, must not steer the projection.
+# Speeds above this many times the median, such as an outlier's, must not steer the projection.
 CAP = 3.0
 # Where the flow is under this share of its mean, the fit has not looked, and its direction stays.
 UNSEEN = 0.01
@@ -46,13 +48,19 @@ TINY = 1e-30
 LEAST_NORM = 1e-18
 
 
-class _Parts(NamedTuple):
-    """Each probe's part of the integral of |v|, and the same capped for the projection."""
+class _Sums(NamedTuple):
+    """At each probe, (B, P)."""
 
-    integral: Tensor  # (B, 1): the sum of the parts
-    capped_integral: Tensor  # (B, 1)
-    weights: Tensor  # (B, FITTED): the capped parts, over their sum among these probes
-    uncapped: Tensor  # (B, FITTED): the share of each part that is under the cap
+    size: Tensor  # |v|
+    mass: Tensor  # the density of the moving mass, so that size / mass is a speed
+    density: Tensor  # that of the probes, so that size / density is a part of the integral
+
+
+class _Weights(NamedTuple):
+    integral: Tensor  # (B, 1): of |v|
+    capped_integral: Tensor  # (B, 1): the same with capped speeds
+    of_fit: Tensor  # (B, FITTED): the capped speeds, over their sum
+    under_cap: Tensor  # (B, FITTED): the capped speeds, over the speeds
 
 
 class WideField:
@@ -68,22 +76,22 @@ class WideField:
         # Only ratios at one probe matter, so its largest Gaussian is made 1.
         squares = plan.squared_distances(self._probes.places, plan.points)
         squares -= squares.amin(2, keepdim=True)
-        field, self._gaussians, self._density = self._sum_segments(squares)
+        field, sums, self._gaussians = self._sum_segments(squares)
 
         (problems, count, _), triton = field.shape, plan.problem.backend.triton
-        sizes, self.value, self.bound = norms(field), *plan.sigma.new_empty(2, problems, 1)
-        parts = _Parts(*plan.sigma.new_empty(2, problems, 1), *field.new_empty(2, problems, FITTED))
-        _weigh(triton, problems, count, count, sizes, self._density, parts)
+        self.value, self.bound, *integrals = plan.sigma.new_empty(4, problems, 1)
+        weights = _Weights(*integrals, *field.new_empty(2, problems, FITTED))
+        _weigh(triton, problems, count, count, sums, weights)
         if plan.far is not None:
-            parts.integral.add_(plan.far.length)
+            weights.integral.add_(plan.far.length)
 
-        self._directions = field.div_(sizes[..., None])
-        seen, weights = self._directions[:, :FITTED], parts.weights[..., None]
-        pull = self._pull(squares[:, :FITTED]).mul_(parts.uncapped[..., None])
-        fit = project(plan, self._probes, weights, seen, pull).mul_(weights)
+        self._density, self._directions = sums.density[..., None], field.div_(sums.size[..., None])
+        seen, of_fit = self._directions[:, :FITTED], weights.of_fit[..., None]
+        pull = self._pull(squares[:, :FITTED]).mul_(weights.under_cap[..., None])
+        fit = project(plan, self._probes, of_fit, seen, pull).mul_(of_fit)
         limits = plan.problem.scales.mean_gap, plan.sharp_cost
         results = self.value, self.bound
-        _conclude(triton, problems, FITTED, parts, norms(fit), plan.sigma, *limits, *results)
+        _conclude(triton, problems, FITTED, weights, norms(fit), plan.sigma, *limits, *results)
         seen.copy_(normalise_(fit.add_(seen, alpha=UNSEEN / FITTED)))
 
     def directions(self) -> Tensor:
@@ -109,8 +117,8 @@ class WideField:
         both = (at_probes * self._directions).sum((1, 2)) + (at_points * own).sum((1, 2))
         return both.neg_().double()[:, None]
 
-    def _sum_segments(self, squares: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Return, at each probe: the field, the points' Gaussians, and the density of probes."""
+    def _sum_segments(self, squares: Tensor) -> tuple[Tensor, _Sums, Tensor]:
+        """Return the field at each probe, its other sums, and the points' Gaussians."""
         plan, rates, n = self._plan, self._probes.rates, self._plan.lengths.shape[1]
         powers = _powers(squares)
         # For each point, sum its partners' powers with the plan's weights.
@@ -129,7 +137,8 @@ class WideField:
         if plan.far is not None:
             field.add_(matmul(gaussians, plan.far.flows), alpha=STUB)
             nearer.addcmul_(gaussians, plan.far.masses[:, None])
-        return field, gaussians, matmul(nearer, rates[..., None])
+        density = matmul(nearer, rates[..., None])[..., 0]
+        return field, _Sums(norms(field), nearer.sum(2), density), gaussians
 
     def _pull(self, squares: Tensor) -> Tensor:
         """Return the slope of the plan's potentials, extended to the probes and averaged.
@@ -151,53 +160,57 @@ def _powers(squares: Tensor) -> Tensor:
 
 
 @program
-def _weigh(problem: int, count: int, sizes: Pointer, density: Pointer, parts: _Parts) -> None:
-    """This also lifts `sizes` and `density` above zero, so that they can be divided by."""
+def _weigh(problem: int, count: int, sums: _Sums, weights: _Weights) -> None:
+    """This also lifts the sums above zero, so that they can be divided by."""
     for start in range(0, count, BLOCK):
         j = block(problem, count, start)
-        store(sizes, j, maximum(real(load(sizes, j)), LEAST_NORM))
-        store(density, j, maximum(real(load(density, j)), TINY))
-    integral = real(0)
-    for start in range(0, count, BLOCK):
-        j = block(problem, count, start)
-        integral += total(real(load(sizes, j)) / load(density, j), j)
+        store(sums.size, j, maximum(real(load(sums.size, j)), LEAST_NORM))
+        store(sums.mass, j, maximum(real(load(sums.mass, j)), TINY))
+        store(sums.density, j, maximum(real(load(sums.density, j)), TINY))
 
-    cap = CAP * _median_part(problem, count, sizes, density, integral)
-    capped_integral, fitted = real(0), real(0)
+    cap = CAP * _median_speed(sums, problem * count)
+    integral, capped_integral, fitted = real(0), real(0), real(0)
     for start in range(0, count, BLOCK):
         j = block(problem, count, start)
-        capped = minimum(real(load(sizes, j)) / load(density, j), cap)
-        capped_integral += total(capped, j)
-        fitted += total(where(indices(start) < FITTED, capped, 0.0), j)
-    write(parts.integral, problem, integral)
-    write(parts.capped_integral, problem, capped_integral)
+        size, mass = real(load(sums.size, j)), real(load(sums.mass, j))
+        capped = minimum(size, cap * mass)
+        integral += total(size / load(sums.density, j), j)
+        capped_integral += total(capped / load(sums.density, j), j)
+        fitted += total(where(indices(start) < FITTED, capped / mass, 0.0), j)
+    write(weights.integral, problem, integral)
+    write(weights.capped_integral, problem, capped_integral)
+
+    # The anchors are drawn by mass, so weighing their probes by speed gives them the law of |v|.
     for start in range(0, FITTED, BLOCK):
-        j, probe = block(problem, FITTED, start), problem * count + indices(start)
-        part = real(gather(sizes, probe, j)) / gather(density, probe, j)
-        store(parts.weights, j, minimum(part, cap) / fitted)
-        store(parts.uncapped, j, minimum(part, cap) / part)
+        j = block(problem, FITTED, start)
+        speed = _speeds(sums, problem * count + indices(start), j)
+        store(weights.of_fit, j, minimum(speed, cap) / fitted)
+        store(weights.under_cap, j, minimum(speed, cap) / speed)
 
 
 @helper
-def _median_part(
-    problem: int, count: int, sizes: Pointer, density: Pointer, integral: float
-) -> float:
-    """Find it to 1% by bisecting its log, between e^-40 times the integral and the integral."""
-    below, stride = real(-40), real(20)
+def _speeds(sums: _Sums, probes: Values, j: Block) -> Values:
+    return real(gather(sums.size, probes, j)) / gather(sums.mass, probes, j)
+
+
+@helper
+def _median_speed(sums: _Sums, first: int) -> float:
+    """Find it among the fitted probes, to 1%, by bisecting its log between -32 and 8."""
+    below, stride = real(-32), real(20)
     for _ in range(12):
-        level, votes = integral * exp(below + stride), real(0)
-        for start in range(0, count, BLOCK):
-            j = block(problem, count, start)
-            votes += total(where(load(sizes, j) > level * load(density, j), 1.0, -1.0), j)
+        level, votes = exp(below + stride), real(0)
+        for start in range(0, FITTED, BLOCK):
+            j = block(0, FITTED, start)
+            votes += total(where(_speeds(sums, first + indices(start), j) > level, 1.0, -1.0), j)
         below = where(votes > 0, below + stride, below)
         stride /= 2
-    return integral * exp(below)  # type: ignore[no-any-return]
+    return exp(below)  # type: ignore[no-any-return]
 
 
 @program
 def _conclude(
     problem: int,
-    parts: _Parts,
+    weights: _Weights,
     kept: Pointer,
     sigma: Pointer,
     mean_gap: Pointer,
@@ -206,8 +219,8 @@ def _conclude(
     bounds: Pointer,
 ) -> None:
     """The capped flow shrinks as its fitted probes do. The distance lies between the two limits."""
-    integral, unit = read(parts.integral, problem), read(sigma, problem)
-    lost = (1 - row_total(kept, problem, FITTED)) * read(parts.capped_integral, problem)
+    integral, unit = read(weights.integral, problem), read(sigma, problem)
+    lost = (1 - row_total(kept, problem, FITTED)) * read(weights.capped_integral, problem)
     value = minimum(unit * (integral - lost), read(sharp_cost, problem))
     write(values, problem, maximum(value, read(mean_gap, problem)))
     write(bounds, problem, unit * integral)
