@@ -45,7 +45,6 @@ class Scales(NamedTuple):
     extent: Tensor  # the largest
     resolution: Tensor  # the cost below which the clouds count as equal
     least_cost: Tensor  # a lower bound on W1, from the means and the mean distances
-    mean_gap: Tensor  # the distance between the means, which no noise can shrink
 
 
 class _Centred(NamedTuple):
@@ -186,7 +185,6 @@ def _measure(
     write(scales.mass, problem, whole / 2)
     write(scales.radius, problem, radius)
     write(scales.extent, problem, extent)
-    write(scales.mean_gap, problem, read(mean_gap, problem))
     write(scales.resolution, problem, whole / 2 * (1e-8 * typical + 1e-14 * radius))
     write(scales.least_cost, problem, maximum(read(mean_gap, problem), absolute(radial_gap)))
 

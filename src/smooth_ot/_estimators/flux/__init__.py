@@ -1,5 +1,9 @@
-"""The flux estimator: solve between the clean clouds, then inject the noise along the plan."""
+"""The flux estimator: solve between the clean clouds, then inject the noise along the plan.
 
-from .estimate import flux
+`route` chooses between `particles` on a sharp plan and the exact field of a `wide_plan`. `critic`
+gives the gradient in the weights for both.
+"""
 
-__all__ = ["flux"]
+from .estimate import flux, wide_sampler
+
+__all__ = ["flux", "wide_sampler"]

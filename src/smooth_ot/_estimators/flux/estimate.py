@@ -1,6 +1,6 @@
 """Flux's value and gradients: by particles on a sharp plan, by the wide route, or by both."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from ..noise import Noise
 from .critic import weights_gradients
 from .field import Field
 from .probes import FITTED
-from .route import Effort, Route, choose_route
+from .route import Effort, Findings, Route, choose_route
 from .wide_field import WideField
 from .wide_plan import WidePlan
 
@@ -54,13 +54,34 @@ def flux(problem: Transport, request: Request) -> Estimate:
     )
 
 
+def wide_sampler(
+    plan: Plan, request: Request, noise: Noise
+) -> Callable[[], tuple[Tensor, Tensor]] | None:
+    """For one problem with this sharp `plan`, solve the wide plan at `request.sigma`, once.
+
+    Each call of the result draws a fresh value and upper bound, (1, 1) each. There is no result
+    where the rule gives the wide route no share.
+    """
+    route = choose_route(plan, request)
+    if not route.wide:
+        return None
+    ((effort, _),) = route.wide
+    wide = WidePlan(plan.problem, request, route.findings, effort)
+
+    def draw() -> tuple[Tensor, Tensor]:
+        field = WideField(wide, noise)
+        return field.value, field.bound
+
+    return draw
+
+
 def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     problem, route = plan.problem, choose_route(plan, request)
     groups = list(_wide_groups(problem, route))
     if route.particles:
         flow = _on_particles(plan, request, factor, route.particles_in_float64)
     elif len(groups) == 1:
-        whole = WidePlan(problem, request, route.cost, route.cells, groups[0][0])
+        whole = WidePlan(problem, request, route.findings, groups[0][0])
         return _on_wide_plan(whole, request)
     else:
         flow = _no_flow(problem, request)
@@ -69,10 +90,8 @@ def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
         index = send(torch.tensor(group, device="cpu"), problem.x.device)
         x, y, a, b = (part[index] for part in (problem.x, problem.y, problem.a, problem.b))
         part = replace(problem, x=x, y=y, a=a, b=b)
-        asked = request[index]
-        wide = _on_wide_plan(
-            WidePlan(part, asked, route.cost[index], route.cells[index], effort), asked
-        )
+        asked, findings = request[index], Findings(*(each[index] for each in route.findings))
+        wide = _on_wide_plan(WidePlan(part, asked, findings, effort), asked)
         for results, found in zip(flow, wide, strict=True):
             if results is not None and found is not None:
                 share = route.share[index].view(-1, *[1] * (found.ndim - 1)).to(results.dtype)

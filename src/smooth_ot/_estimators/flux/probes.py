@@ -56,7 +56,7 @@ def draw_probes(plan: WidePlan, noise: Noise) -> Probes:
     ends = points.new_empty((problems, FITTED + own, 2), dtype=torch.int64)
     picks = _Picks(ends, points.new_empty(ends.shape[:2]), points.new_empty(weights.shape))
     segments = _Segments(n, m, *plan.running_totals, plan.lengths)
-    laws = weights, plan.cells, own, torch.empty_like(weights)
+    laws = weights, plan.findings.cells, own, torch.empty_like(weights)
     triton, stream = plan.problem.backend.triton, noise.new_stream()
     _pick(triton, problems, n + m, segments, *laws, noise.seeds, stream, picks)
 

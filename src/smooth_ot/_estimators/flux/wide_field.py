@@ -89,7 +89,7 @@ class WideField:
         seen, of_fit = self._directions[:, :FITTED], weights.of_fit[..., None]
         pull = self._pull(squares[:, :FITTED]).mul_(weights.under_cap[..., None])
         fit = project(plan, self._probes, of_fit, seen, pull).mul_(of_fit)
-        limits = plan.problem.scales.mean_gap, plan.sharp_cost
+        limits = plan.findings.mean_gap, plan.findings.cost
         results = self.value, self.bound
         _conclude(triton, problems, FITTED, weights, norms(fit), plan.sigma, *limits, *results)
         seen.copy_(normalise_(fit.add_(seen, alpha=UNSEEN / FITTED)))

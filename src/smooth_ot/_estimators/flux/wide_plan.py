@@ -24,9 +24,9 @@ from ..._compiled.primitives import (
     where,
 )
 from ..._solver import Plan, Schedule, Transport, solve
-from ..._tensors import matmul
+from ..._tensors import matmul, rounds_products
 from ..common import Request
-from .route import FAR, Effort
+from .route import FAR, Effort, Findings
 
 # In sigmas, the cost is sqrt(d^2 + KNEE^2) and the blur is EPS. For short segments the kernel is
 # then exp(-d^2 / 4.2), about the overlap of two noises. Long ones still cost their length.
@@ -61,14 +61,11 @@ class WidePlan:
         log_scalings: (B, N + M). A segment's mass is exp(those of its two ends - cost / EPS).
     """
 
-    def __init__(
-        self, problem: Transport, request: Request, cost: Tensor, cells: Tensor, effort: Effort
-    ):
-        """The last three are from `choose_route`."""
+    def __init__(self, problem: Transport, request: Request, findings: Findings, effort: Effort):
         self.problem, self.sigma = problem, request.sigma
-        self.sharp_cost, self.cells, self.effort = cost, cells, effort
+        self.findings, self.effort = findings, effort
         dtype = torch.float64 if effort.float64 else problem.dtype
-        self.solved = _solve_with_knee(problem, request, cost, dtype)
+        self.solved = _solve_with_knee(problem, request, findings.cost, dtype)
 
         (problems, n), m = problem.a.shape, problem.b.shape[1]
         self.points = problem.centred(dtype) / self.sigma.to(dtype)[..., None]
@@ -88,7 +85,8 @@ class WidePlan:
         return self._distances(first, second).square_()
 
     def _distances(self, first: Tensor, second: Tensor) -> Tensor:
-        mode = "donot_use_mm" if self.effort.differences else "use_mm"
+        exact = self.effort.differences or rounds_products(first)
+        mode = "donot_use_mm" if exact else "use_mm"
         return torch.cdist(first, second, compute_mode=f"{mode}_for_euclid_dist")
 
 
