@@ -37,7 +37,7 @@ SHORT, LONG = 4.0, 6.0
 # The gap between the means over the cost. The value lies between the two, so near 1 little cancels.
 SMALL_GAP, LARGE_GAP = 0.8, 0.9
 # The share of the density at a point that is due to other places. Without it, both routes agree.
-OVERLAPPING, ISOLATED = 0.02, 0.01
+OVERLAPPING, ISOLATED = 0.004, 0.002
 # The number of noise-sized cells that the clouds fill. Each needs a probe, for its gradient.
 FEW_CELLS, MANY_CELLS = 2048.0, 3072.0
 

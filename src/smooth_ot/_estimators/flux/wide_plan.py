@@ -40,6 +40,7 @@ NODE = 0.5 - 0.5 / math.sqrt(3)
 STUB = math.sqrt(math.pi / 2)
 # Smaller factors become 0. Products of two could be subnormal, which is slow on a CPU.
 LOG_FLOOR = {torch.float32: -40.0, torch.float64: -200.0}
+BY_PRODUCTS, BY_DIFFERENCES = "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist"
 
 
 class FarSegments(NamedTuple):
@@ -85,9 +86,12 @@ class WidePlan:
         return self._distances(first, second).square_()
 
     def _distances(self, first: Tensor, second: Tensor) -> Tensor:
-        exact = self.effort.differences or rounds_products(first)
-        mode = "donot_use_mm" if exact else "use_mm"
-        return torch.cdist(first, second, compute_mode=f"{mode}_for_euclid_dist")
+        if not (self.effort.differences or rounds_products(first)):
+            return torch.cdist(first, second, compute_mode=BY_PRODUCTS)
+        if first.dtype == torch.float32 and not self.problem.backend.triton and first.is_cpu:
+            # As exact, and in many dimensions several times faster than torch's differences.
+            return torch.cdist(first.double(), second.double(), compute_mode=BY_PRODUCTS).float()
+        return torch.cdist(first, second, compute_mode=BY_DIFFERENCES)
 
 
 def _solve_with_knee(
