@@ -53,13 +53,16 @@ def _by_name(request):
     return name
 
 
-# Triton's interpreter is too slow for whole calls, so without a GPU it runs only `any_backend`.
-TRITON = ["triton", "triton streaming"]
-BACKENDS = ["numba", "numba streaming", "torch", "torch streaming", "keops"]
-backend = pytest.fixture(
-    _by_name, params=BACKENDS + TRITON * torch.cuda.is_available(), name="backend"
+# On a CPU, Triton is interpreted and KeOps takes seconds to compile each formula. So without a GPU
+# they run only the tests that ask for `any_backend`, and those of their own.
+ON_CPU, FOR_GPU = (
+    ["numba", "numba streaming", "torch", "torch streaming"],
+    ["keops", "triton", "triton streaming"],
 )
-any_backend = pytest.fixture(_by_name, params=BACKENDS + TRITON, name="any_backend")
+backend = pytest.fixture(
+    _by_name, params=ON_CPU + FOR_GPU * torch.cuda.is_available(), name="backend"
+)
+any_backend = pytest.fixture(_by_name, params=ON_CPU + FOR_GPU, name="any_backend")
 
 
 @pytest.fixture(params=["auto", "flux", "samples"])
@@ -71,7 +74,7 @@ def estimator(request):
     params=[
         f"{method}-{backend}"
         for method in ("flux", "samples", "divergence")
-        for backend in ["numba", "torch", "keops"] + ["triton"] * torch.cuda.is_available()
+        for backend in ["numba", "torch"] + ["keops", "triton"] * torch.cuda.is_available()
     ]
     + ["auto-auto", "divergence-geomloss"]
 )

@@ -21,7 +21,7 @@ LOSSES = {
     "flux": partial(smooth_wasserstein, estimator="flux"),
     "samples": partial(smooth_wasserstein, estimator="samples"),
     "split, reach": partial(smooth_wasserstein, split=True, reach=1.0),
-    "keops": partial(smooth_wasserstein, estimator="flux", backend="keops"),
+    "keops": partial(smooth_wasserstein, estimator="flux", reach=3.0, backend="keops"),
     "divergence": lambda x, y, sigma, **options: sinkhorn_divergence(x, y, 0.1, **options) * sigma,
 }
 

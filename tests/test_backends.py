@@ -98,16 +98,20 @@ def check_reductions(kernel, dense, x, y, kind):
     assert relative_error(drawn_costs, costs[each, rows, columns]) < 1e-5
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize(
-    ("cost", "dim"), [(Cost(SQUARE), 2), (Cost(RAMP, 3.0, 0.4), 2), (Cost(SQUARE), 70)]
+    ("cost", "problems", "dim", "dtype"),
+    [
+        (Cost(SQUARE), 1, 2, torch.float32),
+        (Cost(RAMP, 3.0, 0.4), 2, 2, torch.float64),
+        (Cost(RAMP, 3.0, 0.4), 2, 3, torch.float32),
+        (Cost(SQUARE), 2, 5, torch.float64),
+        (Cost(SQUARE), 2, 70, torch.float32),
+    ],
 )
-def test_soft_maxima_match_dense_formulas(any_backend, dtype, cost, dim):
-    x, y = (cloud.to(dtype) / dim**0.5 for cloud in clouds(35, 45, dim, batch=(2,)))
-    h, values = torch.randn(2, 45, dtype=dtype), torch.randn(2, 45, dim, dtype=dtype)
+def test_soft_maxima_match_dense_formulas(any_backend, cost, problems, dim, dtype):
+    x, y = (cloud.to(dtype) / dim**0.5 for cloud in clouds(35, 45, dim, batch=(problems,)))
+    h, values = torch.randn(problems, 45, dtype=dtype), torch.randn(problems, 45, dim, dtype=dtype)
     h[:, 0] = -1e30
-    if dim > 2 and dtype == torch.float64:
-        values = values[..., :5]
     exponents, pairs = h[:, None] - dense_costs(x, y, cost), pairs_on(any_backend, x, y, cost)
     assert relative_error(pairs.mean(h, values), exponents.softmax(-1) @ values.double()) < 1e-5
     torch.testing.assert_close(pairs.log_sum(h), exponents.logsumexp(-1).to(dtype))
@@ -141,6 +145,22 @@ def test_back_ends_agree_draw_for_draw(backend, estimator):
         )
 
     (value, gradient), expected = seeded(call, backend), seeded(call, "auto")
+    assert relative_error(value, expected[0]) < 1e-3
+    assert relative_error(gradient, expected[1]) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("loss", "batch"),
+    [
+        (partial(smooth_wasserstein, sigma=0.3, estimator="flux", reach=3.0), ()),
+        (partial(sinkhorn_divergence, blur=0.2), ()),
+        (partial(sinkhorn_divergence, blur=0.5, p=2, reach=(torch.inf, 2.0), batched=True), (2,)),
+    ],
+)
+def test_whole_calls_on_keops_agree_with_the_default(loss, batch):
+    x, y = clouds(60, 50, batch=batch)
+    value, gradient = seeded(value_and_gradient, loss, x, y, backend="keops")
+    expected = seeded(value_and_gradient, loss, x, y)
     assert relative_error(value, expected[0]) < 1e-3
     assert relative_error(gradient, expected[1]) < 0.02
 

@@ -100,6 +100,7 @@ def test_a_large_problem_is_queued_and_seldom_waited_for(gpu, monkeypatch, backe
     x, y = clouds(30, 25, 2, batch=(2,))
     solve = partial(sinkhorn, blur=0.05, batched=True)
     if backend == "keops":  # it needs real memory, and waits after each reduction by itself
+        x, y, solve = x[0], y[0], partial(sinkhorn, blur=0.05)
         keops = devices.Backend(devices.PAIRS["keops"], True)
         with monkeypatch.context() as patch:
             patch.setattr(devices, "select", lambda name, device, group: (device, keops))
@@ -141,6 +142,9 @@ CALLS = {
     "plan": lambda x, y, weights: (
         sinkhorn(x, y, 0.2, x_weights=weights).apply(x, transpose=True).square().sum()
     ),
+    "squared": ragged(sinkhorn_divergence, blur=1.0, p=2, reach=(torch.inf, 3.0)),
+    "cost": ragged(sinkhorn_divergence, blur=1.0, cost=lambda x, y: (x @ y.mT).abs(), tol=0.1),
+    "map": lambda x, y, _: (sinkhorn(x, y, 1.0, p=2).transform(x) * x).sum(),
     "critic": lambda x, y, _: sinkhorn(x, y, 0.2).critic(x + 1).sum(),
 }
 

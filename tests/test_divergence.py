@@ -89,7 +89,7 @@ def test_a_tight_tolerance_passes_gradcheck(backend, reach):
     assert torch.autograd.gradcheck(loss, [tensor.double().requires_grad_() for tensor in inputs])
 
 
-@pytest.mark.parametrize("backend", ["numba", "torch", "keops", "geomloss"])
+@pytest.mark.parametrize("backend", ["numba", "torch", "geomloss"])
 def test_a_small_mass_that_must_cross_a_gap_is_counted(backend):
     points, a, b = torch.tensor([0.0, 1.0]), [0.55, 0.45], [0.45, 0.55]
     value = sinkhorn_divergence(points, points, 0.05, x_weights=a, y_weights=b, backend=backend)

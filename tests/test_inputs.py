@@ -241,6 +241,31 @@ def test_a_ragged_batch_matches_a_loop(loss):
     assert loss(x, y, reduction="sum", **options) == values.sum()
 
 
+def test_a_list_of_clouds_is_a_ragged_batch(any_loss):
+    x, y = [torch.randn(size, 2, requires_grad=True) for size in (9, 1, 4)], torch.randn(3, 6, 2)
+    weights = [torch.rand(len(cloud)) for cloud in x]
+    padded = [nn.utils.rnn.pad_sequence(parts, batch_first=True) for parts in (x, weights)]
+    options = {"batched": True, "reduction": "none", "reach": 2.0}
+    expected = seeded(value_and_gradient, any_loss, padded[0], y, x_weights=padded[1], **options)
+    values = seeded(any_loss, x, list(y.numpy(force=True)), x_weights=weights, **options)
+    values.sum().backward()
+    torch.testing.assert_close((values, x[2].grad), (expected[0], expected[1][2, :4]))
+    even = [torch.full((len(cloud),), 1 / len(cloud)) for cloud in x]
+    torch.testing.assert_close(
+        seeded(any_loss, x, y, **options), seeded(any_loss, x, y, x_weights=even, **options)
+    )
+    with pytest.raises(ValueError, match=r"clouds' lengths, \[9, 1, 4\]"):
+        any_loss(x, y, x_weights=padded[1], batched=True)
+
+
+def test_a_first_axis_of_one_is_shared(any_loss):
+    bins, (a, b) = torch.arange(6.0)[None], torch.rand(2, 3, 6)
+    options = {"x_weights": a, "batched": True, "reduction": "none"}
+    found = seeded(any_loss, bins, bins + 1, y_weights=b[:1], **options)
+    repeated = bins.repeat(3, 1)
+    assert torch.equal(found, seeded(any_loss, repeated, repeated + 1, y_weights=b[0], **options))
+
+
 def test_each_cloud_may_have_its_own_sigma(estimator):
     x, y = torch.zeros(3, 1), torch.tensor([-1.0, 1.0]).expand(3, 2)
     options = {"estimator": estimator, "batched": True, "reduction": "none", "draws": 2}

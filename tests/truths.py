@@ -74,31 +74,44 @@ def _on_a_grid(x, y, a, b, sigma, cells=56):
     return Truth(cost * gap[more].sum(), a[:, None] * np.stack(gradient, 1))
 
 
-def entropic_plan(x, y, a, b, blur, reach=None):
-    distances = cdist(x, y)
-    if reach is not None:
-        return ot.sinkhorn_unbalanced(
-            a, b, distances, blur, reach, reg_type="kl", numItermax=10**5, stopThr=1e-10
-        )
+def costs_and_slopes(x, y, p):
+    """Return the costs, and their gradients (N, M, D) in x."""
+    distances, gaps = cdist(x, y), x[:, None] - y
+    if p == 2:
+        return distances**2 / 2, gaps
+    return distances, gaps / np.where(distances > 0, distances, 1)[..., None]
+
+
+def entropic_plan(x, y, a, b, blur, reach=None, p=1):
+    costs, eps = costs_and_slopes(x, y, p)[0], blur**p
+    reaches = np.broadcast_to(np.inf if reach is None else reach, 2) ** float(p)
     if x is y:  # alternating steps crawl on a symmetric problem
         f = np.zeros(len(x))
-        for _ in range(60):
-            f = (f - logsumexp(f - distances / blur, b=a, axis=1)) / 2
-        return np.outer(a, a) * np.exp(f[:, None] + f - distances / blur)
-    return ot.sinkhorn(a, b, distances, blur, numItermax=10**6, stopThr=1e-9)
+        for _ in range(80):
+            f = (f - logsumexp(f - costs / eps, b=a, axis=1) / (1 + eps / reaches[0])) / 2
+        return np.outer(a, a) * np.exp(f[:, None] + f - costs / eps)
+    if reach is None:
+        return ot.sinkhorn(a, b, costs, eps, numItermax=10**6, stopThr=1e-9)
+    options = {"reg_type": "kl", "numItermax": 10**5, "stopThr": 1e-10}
+    return ot.sinkhorn_unbalanced(a, b, costs, eps, tuple(reaches), **options)
 
 
-def divergence(x, y, a, b, blur, reach=None):
+def divergence(x, y, a, b, blur, reach=None, p=1):
     """The debiased divergence, from the primal costs of converged plans."""
 
-    def solve(x, y, a, b):
-        plan = entropic_plan(x, y, a, b, blur, reach)
-        cost = (plan * cdist(x, y)).sum() + blur * kl_div(plan, np.outer(a, b)).sum()
-        if reach is not None:
-            cost += reach * (kl_div(plan.sum(1), a).sum() + kl_div(plan.sum(0), b).sum())
-        return Truth(cost, plan_gradient(plan, x, y))
+    def solve(x, y, a, b, reaches):
+        plan = entropic_plan(x, y, a, b, blur, None if reach is None else reaches, p)
+        costs, slopes = costs_and_slopes(x, y, p)
+        cost = (plan * costs).sum() + blur**p * kl_div(plan, np.outer(a, b)).sum()
+        for side, marginal, weights in zip(
+            reaches, (plan.sum(1), plan.sum(0)), (a, b), strict=True
+        ):
+            cost += side**p * kl_div(marginal, weights).sum() if side < np.inf else 0
+        return Truth(cost, (plan[..., None] * slopes).sum(1))
 
-    across, own_x, own_y = solve(x, y, a, b), solve(x, x, a, a), solve(y, y, b, b)
-    mass_gap = blur / 2 * (a.sum() - b.sum()) ** 2
+    of_x, of_y = np.broadcast_to(np.inf if reach is None else reach, 2)
+    across = solve(x, y, a, b, (of_x, of_y))
+    own_x, own_y = solve(x, x, a, a, (of_x, of_x)), solve(y, y, b, b, (of_y, of_y))
+    mass_gap = blur**p / 2 * (a.sum() - b.sum()) ** 2
     value = across.value - (own_x.value + own_y.value) / 2 + mass_gap
     return Truth(value, across.gradient - own_x.gradient)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ._backends.keops import compiling, load_keops
+from ._backends.protocol import SQUARE
 from ._errors import BackendError, ConvergenceWarning
 from ._estimators.common import Estimate, Request
 from ._estimators.divergence import sharp_plan
@@ -24,7 +25,9 @@ EXTENT = 1e5
 SCALINGS = [1 - 0.04 / 4**level for level in range(6)]
 
 
-def check_options(tol: float | None, shared: bool) -> None:
+def check_options(tol: float | None, shared: bool, two_reaches: bool) -> None:
+    if two_reaches:
+        raise ValueError('geomloss has one reach for both sides. Use backend="auto".')
     if tol is not None and tol < MIN_TOL:
         raise ValueError(f'geomloss cannot reach a tol below {MIN_TOL}. Use backend="auto".')
     if shared:
@@ -33,18 +36,17 @@ def check_options(tol: float | None, shared: bool) -> None:
 
 def divergence(problem: Transport, request: Request) -> Estimate:
     eps = sharp_plan(problem, request).eps if request.blur is None else request.blur
-    blurs = enumerate(eps.view(-1).tolist())
-    each = [_converged(problem, index, blur, request.tol) for index, blur in blurs]
+    each = [_converged(problem, *own, request.tol) for own in enumerate(eps.view(-1).tolist())]
     return Estimate(*map(torch.stack, zip(*each, strict=True)))._replace(sigma=0 * eps)
 
 
-def _converged(problem: Transport, index: int, blur: float, tol: float) -> list[Tensor]:
-    before = _run(problem, index, blur, SCALINGS[0])
+def _converged(problem: Transport, index: int, eps: float, tol: float) -> list[Tensor]:
+    before = _run(problem, index, eps, SCALINGS[0])
     # The value, then the points' gradients: each with its tolerance and its rounding error.
     rounding = problem.scales.resolution[index].item(), 1e-6 * problem.a[index].norm().item()
     limits = [(tol, rounding[0]), (5 * tol, rounding[1]), (5 * tol, rounding[1])]
     for scaling in SCALINGS[1:]:
-        after = _run(problem, index, blur, scaling)
+        after = _run(problem, index, eps, scaling)
         checks = zip(before, after, limits, strict=False)
         if all(
             (new - old).norm() <= share * new.norm() + floor for old, new, (share, floor) in checks
@@ -59,19 +61,20 @@ def _converged(problem: Transport, index: int, blur: float, tol: float) -> list[
     return before
 
 
-def _run(problem: Transport, index: int, blur: float, scaling: float) -> list[Tensor]:
+def _run(problem: Transport, index: int, eps: float, scaling: float) -> list[Tensor]:
     """Return the value, and its gradients in x, y, a and b."""
     with suppress(BackendError):  # geomloss imports KeOps, but can do without it
         load_keops()
     from geomloss import SamplesLoss
 
-    zoom = EXTENT / max(problem.scales.extent[index].item(), blur)
+    p = 2 if problem.cost.kind == SQUARE else 1
+    zoom = EXTENT / max(problem.scales.extent[index].item(), eps ** (1 / p))
     reach = None if problem.reach is None else problem.reach[index].item()
     loss = SamplesLoss(
         "sinkhorn",
-        p=1,
-        blur=zoom * blur,
-        reach=reach and zoom * reach,
+        p=p,
+        blur=zoom * eps ** (1 / p),
+        reach=reach and zoom * reach ** (1 / p),
         diameter=2 * EXTENT,
         scaling=scaling,
     )
@@ -85,8 +88,8 @@ def _run(problem: Transport, index: int, blur: float, scaling: float) -> list[Te
     ):
         sources = *problem.centred(torch.float64).tensor_split([n], 1), problem.a, problem.b
         x, y, a, b = inputs = [source[index].clone().requires_grad_() for source in sources]
-        value = loss(a, zoom * x, b, zoom * y) / zoom
+        value = loss(a, zoom * x, b, zoom * y) / zoom**p
         gradients = torch.autograd.grad(value, inputs)
-    # geomloss's backward pass has reach + blur / 2 where the derivative has reach + blur.
-    correction = 1 if reach is None else (reach + blur) / (reach + blur / 2)
+    # geomloss's backward pass has reach + eps / 2 where the derivative has reach + eps.
+    correction = 1 if reach is None else (reach + eps) / (reach + eps / 2)
     return [value.detach().view(1), *(correction * gradient for gradient in gradients)]

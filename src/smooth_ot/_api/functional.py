@@ -10,7 +10,8 @@ from torch import Tensor
 
 from .._estimators.common import Clouds
 from .._evaluation.autograd import differentiable_value
-from .._evaluation.options import Options, check_choice
+from .._evaluation.given_cost import CostFunction, divergence_for
+from .._evaluation.options import Options, Reach, check_choice, sinkhorn_options
 from .._inputs import (
     ArrayLike,
     Inputs,
@@ -70,7 +71,8 @@ def smooth_wasserstein(
         split: Correct for the batch size with random halves of each cloud. The result is then a
             training signal that can be negative, and not a distance.
         noise: "gaussian", "laplace" or "uniform", independent in each coordinate.
-        batched: Whether the first axis counts independent problems. Needed for three axes.
+        batched: Whether the first axis counts independent problems. Needed for three axes. A
+            list of clouds may be ragged, and a first axis of 1 is shared by all problems.
         reduction: "mean", "sum" or "none", over a batch.
         backend: "auto", "numba", "torch", "keops" or "triton"; or "geomloss", with "samples".
         generator: The source of randomness, by default torch's global CPU generator.
@@ -92,8 +94,10 @@ def sinkhorn_divergence(
     *,
     x_weights: ArrayLike | None = None,
     y_weights: ArrayLike | None = None,
+    p: int = 1,
+    cost: CostFunction | None = None,
     tol: float | None = None,
-    reach: float | None = None,
+    reach: Reach = None,
     split: bool = False,
     batched: bool | None = None,
     reduction: str = "mean",
@@ -101,15 +105,23 @@ def sinkhorn_divergence(
     generator: torch.Generator | None = None,
     process_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
-    """Compute OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, for the cost |x - y| and eps = `blur`.
+    """Compute OT(a, b) - OT(a, a) / 2 - OT(b, b) / 2, for entropic transport at eps = blur^p.
 
-    This is what `geomloss.SamplesLoss("sinkhorn", p=1, blur=blur)` tends to as it converges.
-    There is no noise, so only `split` uses `generator`. The other arguments are those of
+    This is what `geomloss.SamplesLoss("sinkhorn", p=p, blur=blur)` tends to as it converges.
+    There is no noise, so only `split` uses `generator`. The arguments not listed here are those of
     `smooth_wasserstein`.
+
+    Args:
+        blur: The length below which detail is blurred.
+        p: 1 for the cost |x - y|, or 2 for |x - y|^2 / 2.
+        cost: Any differentiable function from (B, N, D) and (B, M, D) to costs (B, N, M), in
+            place of those. Its matrices are held in memory.
+        reach: Unbalanced transport, with the penalty reach^p KL on each marginal. A pair gives x
+            and y one each, and `math.inf` holds that side's marginal.
     """
     inputs = Inputs(x, y, x_weights, y_weights, batched)
-    options = Options(blur=blur, tol=tol, reach=reach, backend=backend, process_group=process_group)
-    return _loss(inputs, 0.0, options, split, reduction, generator, noisy=False)
+    options = sinkhorn_options(blur, tol, reach, p, backend, process_group)
+    return _loss(inputs, 0.0, options, split, reduction, generator, noisy=False, cost=cost)
 
 
 def _loss(
@@ -120,20 +132,26 @@ def _loss(
     reduction: str,
     generator: torch.Generator | None,
     noisy: bool,
+    cost: CostFunction | None = None,
 ) -> Tensor:
     group = options.process_group
-    if group is not None and torch.compiler.is_compiling():  # the shards' sizes are data
+    # The shards' sizes are data, and a cost function cannot enter the custom operator.
+    if (group is not None or cost is not None) and torch.compiler.is_compiling():
         eager: Callable[..., Tensor] = torch.compiler.disable(_loss)
-        return eager(inputs, sigma, options, split, reduction, generator, noisy)
+        return eager(inputs, sigma, options, split, reduction, generator, noisy, cost)
     check_choice("reduction", reduction, REDUCTIONS)
     clouds = as_clouds(inputs) if group is None else gather_clouds(inputs, sigma, group)
     sigmas, device = as_sigma(sigma, clouds.x), clouds.x.device
+
+    output_device = input_device(inputs.x, inputs.y)
 
     def draw(*shape: int) -> Tensor:
         drawn = random_integers(generator, *shape)
         return drawn if group is None else from_first_rank(drawn, device, group)
 
     def value(problems: Clouds, sigmas: Tensor, seeds: Tensor) -> Tensor:
+        if cost is not None:
+            return divergence_for(cost, problems, options, output_device)
         return differentiable_value(problems, sigmas, seeds, options)
 
     if split:
@@ -149,4 +167,4 @@ def _loss(
         values = values.flatten()
     else:
         values = values.sum() if reduction == "sum" else values.mean()
-    return to_output(values, input_device(inputs.x, inputs.y))
+    return to_output(values, output_device)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import torch
 
 from .._estimators.bracket import Bracket, Measurement
-from .._estimators.common import Request, Wanted
 from .._evaluation.devices import prepared
 from .._evaluation.options import Options, check_positive
 from .._inputs import ArrayLike, Inputs, as_clouds, as_sigma, check_sigma, random_integers
@@ -61,7 +61,7 @@ def measure_curve(
     generator: torch.Generator | None = None,
 ) -> list[Measurement]:
     """`measure` at each of `sigmas`, which share one solve between the clouds."""
-    options = Options(backend=backend, noise=noise)
+    options = Options(tol=TOL, backend=backend, noise=noise)
     options.require_plan()
     check_positive("precision", precision)
     levels = [sigma.item() if isinstance(sigma, torch.Tensor) else float(sigma) for sigma in sigmas]
@@ -71,12 +71,12 @@ def measure_curve(
     seeds = random_integers(generator, 1, 1)
     with torch.inference_mode():
         clouds = as_clouds(Inputs(x, y, x_weights, y_weights, False))
-        with prepared(clouds, as_sigma(max(levels), clouds.x), options) as (cleaned, chosen):
+        with prepared(clouds, as_sigma(max(levels), clouds.x), options) as (cleaned, request):
             if cleaned.valid is not None and not cleaned.valid:
                 return [Measurement(*[math.nan] * 4)] * len(levels)
             unit, least = 1 / cleaned.in_units(1.0).item(), cleaned.in_units(min(levels))
             draws = min(MAX_DRAWS, 1 + AMPLE_POINTS // (clouds.x.shape[1] + clouds.y.shape[1]))
-            request = Request(least, chosen, Wanted(), seeds.to(least.device), noise, draws, TOL)
+            request = replace(request, sigma=least, seeds=seeds.to(least.device), draws=draws)
             bracket = Bracket(cleaned.clouds, request, precision)
             found = [bracket.at(sigma / unit) for sigma in levels]
     return [Measurement(*(unit * number for number in one)) for one in found]

@@ -21,6 +21,11 @@ Seed = int | np.random.Generator | None
 CPU_BATCH, GPU_BATCH = 2**22, 2**27
 
 
+def problems_at_once(n: int, m: int, points: Tensor) -> int:
+    budget = CPU_BATCH if points.is_cpu else GPU_BATCH
+    return max(1, budget // (n * m + (n + m + 1000) * (points.shape[-1] + 16)))
+
+
 class Resampler:
     def __init__(
         self,
@@ -65,8 +70,7 @@ class Resampler:
 
         With `as_given`, the first two parts are not random, but the points in their order.
         """
-        (n, m), budget = sizes, CPU_BATCH if points.is_cpu else GPU_BATCH
-        at_once, found = max(1, budget // (n * m + (n + m + 1000) * (points.shape[1] + 16))), []
+        (n, m), at_once, found = sizes, problems_at_once(*sizes, points), []
         with tqdm(total=count, disable=not self._progress, unit="resample") as bar:
             for start in range(0, count, at_once):
                 keys = random_integers(self.generator, min(at_once, count - start), len(points))

@@ -77,14 +77,16 @@ def _exp_(exponents: Tensor) -> Tensor:
 
 
 class TorchKernel(FormulaKernel):
-    def __init__(self, pairs: Pairs, exchange: Exchange, dtype: torch.dtype):
+    def __init__(
+        self, pairs: Pairs, exchange: Exchange, dtype: torch.dtype, costs: Tensor | None = None
+    ):
         super().__init__(exchange, dtype)
         self._x, self._y, self._cost = pairs.x.to(dtype), pairs.y.to(dtype), pairs.cost
-        self._stored_costs: Tensor | None = None
-        self._stored_entries: Tensor | None = None
-        if fits_cache(self._x, self._y, 2 * dtype.itemsize):
+        self._stored_costs = costs
+        if costs is None and fits_cache(self._x, self._y, 2 * dtype.itemsize):
             self._stored_costs = self._reduce(self._costs)
-            self._stored_entries = torch.empty_like(self._stored_costs)
+        stored = self._stored_costs
+        self._stored_entries = None if stored is None else torch.empty_like(stored)
 
     @property
     def T(self) -> TorchKernel:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.protocol import Backend
+from .._backends.protocol import DISTANCE, SQUARE, Backend, Cost
 from .._solver import Schedule, Transport
 from .._tensors import send
 
@@ -57,7 +57,7 @@ def choose(problems: Tensor, first: Estimate, second: Estimate) -> Estimate:
 
 @dataclass(frozen=True)
 class Request:
-    """Lengths are (B, 1)."""
+    """Numbers for each problem are (B, 1). `blur` and the reaches are in the cost's units."""
 
     sigma: Tensor
     backend: Backend
@@ -68,15 +68,24 @@ class Request:
     tol: float = DEFAULT_TOL
     blur: Tensor | None = None
     reach: Tensor | None = None
+    y_reach: Tensor | None = None  # if it differs from that of x
+    p: int = 1
     # If a weight is zero and its gradient is wanted: the true places of the points of x and of y.
     sites: tuple[Tensor, Tensor] | None = None
+
+    def __getitem__(self, index: Tensor) -> Request:
+        """Return the request for some problems of the batch."""
+        fields: Any = {name: it[index] for name, it in vars(self).items() if isinstance(it, Tensor)}
+        sites = self.sites and (self.sites[0][index], self.sites[1][index])
+        return replace(self, sites=sites, **fields)
 
     @property
     def triton(self) -> bool:
         return self.backend.triton
 
     def transport(self, clouds: Clouds) -> Transport:
-        return Transport(*clouds, self.reach, self.backend, clouds.x.dtype)
+        cost = Cost(DISTANCE if self.p == 1 else SQUARE)
+        return Transport(*clouds, self.reach, self.backend, clouds.x.dtype, cost, self.y_reach)
 
     def schedule(self, eps_per_cost: float) -> Schedule:
         return Schedule(self.blur, self.sigma, eps_per_cost)
@@ -90,9 +99,7 @@ def select(clouds: Clouds, request: Request, rows: list[int]) -> tuple[Clouds, R
     if len(rows) == len(clouds.x):
         return clouds, request
     index = _indices(rows, clouds.x)
-    fields: Any = {name: it[index] for name, it in vars(request).items() if isinstance(it, Tensor)}
-    sites = request.sites and (request.sites[0][index], request.sites[1][index])
-    return Clouds(*(part[index] for part in clouds)), replace(request, sites=sites, **fields)
+    return Clouds(*(part[index] for part in clouds)), request[index]
 
 
 def joined(parts: list[Estimate], rows: list[int] | None = None) -> Estimate:

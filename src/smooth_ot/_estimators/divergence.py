@@ -32,6 +32,13 @@ def sharp_plan(problem: Transport, request: Request) -> Plan:
     return solve(problem, request.schedule(EPS_PER_COST / math.sqrt(request.draws)), request.tol)
 
 
+def weight_slope(potential: Tensor, eps: Tensor, reach: Tensor | None) -> Tensor:
+    """Return the gradient of OT in a weight, up to a constant that debiasing cancels."""
+    if reach is None:
+        return potential
+    return potential.where(reach.isinf(), (-potential / reach).expm1_().mul_(-reach - eps))
+
+
 def divergence(problem: Transport, request: Request) -> Estimate:
     wanted, scales = request.wanted, problem.scales
     if request.blur is None:
@@ -42,7 +49,8 @@ def divergence(problem: Transport, request: Request) -> Estimate:
     wants_eps = wanted.sigma and plan is not None
 
     # Between near copies the three terms almost cancel, and their potentials almost agree.
-    near_copies = (scales.least_cost <= NEAR_COPY * eps * scales.mass).view(-1).tolist()
+    blur = eps if request.p == 1 else eps.sqrt()
+    near_copies = (scales.least_cost <= NEAR_COPY * blur * scales.mass).view(-1).tolist()
     dtype = torch.float64 if any(near_copies) or request.tol < 1e-4 else problem.dtype
 
     def at_sites(plan: Plan, of_y: bool, reverse: bool) -> Tensor:
@@ -51,7 +59,8 @@ def divergence(problem: Transport, request: Request) -> Estimate:
         if request.sites is None or not wanted[2 + of_y]:
             return potential
         extended = Critic.of(plan, plan.dtype, reverse).values(request.sites[of_y])
-        damping = 1 if problem.reach is None else problem.reach / (problem.reach + eps)
+        reach = problem.reach_of(of_y)
+        damping = 1 if reach is None else 1 / (1 + eps / reach)
         return potential.where((problem.b if of_y else problem.a) > 0, damping * extended)
 
     def self_term(of_y: bool) -> _SelfTerm:
@@ -74,9 +83,8 @@ def divergence(problem: Transport, request: Request) -> Estimate:
 
     def in_weights(of_y: bool, own: _SelfTerm) -> Tensor:
         across, within = at_sites(plan, of_y, of_y), own.potential_at_sites
-        if (reach := problem.reach) is None:
-            return across - within
-        return (reach + eps) * ((-within / reach).expm1() - (-across / reach).expm1())
+        reach = problem.reach_of(of_y)
+        return weight_slope(across, eps, reach) - weight_slope(within, eps, reach)
 
     in_sigma = torch.zeros_like(eps) if wanted.sigma else None
     if wants_eps:  # an adaptive eps is proportional to sigma

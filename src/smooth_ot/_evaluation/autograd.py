@@ -125,7 +125,8 @@ class _Traced(torch.autograd.Function):
 
 
 def _operator(*inputs: Any) -> Outputs:
-    return _Eager.forward(*inputs[: N_TENSORS + 1], Options(*inputs[N_TENSORS + 1 :]))
+    *first, p, y_reach = inputs[N_TENSORS + 1 :]
+    return _Eager.forward(*inputs[: N_TENSORS + 1], Options(*first, None, p, y_reach))  # type: ignore[call-arg]
 
 
 def _shapes_only(*inputs: Any) -> Outputs:
@@ -141,8 +142,8 @@ _NAME = "smooth_ot::evaluate"
 torch.library.define(
     _NAME,
     "(Tensor x, Tensor y, Tensor a, Tensor b, Tensor sigma, Tensor seeds, bool[] wanted,"
-    " str estimator, int draws, float? blur, float? tol, float? reach, str backend, str noise)"
-    " -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+    " str estimator, int draws, float? blur, float? tol, float? reach, str backend, str noise,"
+    " int p, float? y_reach) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
     tags=[torch.Tag.cudagraph_unsafe],
 )
 torch.library.impl(_NAME, "default", _operator)

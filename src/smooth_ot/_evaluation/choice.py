@@ -7,7 +7,7 @@ import torch
 
 from .. import _geomloss
 from .._estimators import grid
-from .._estimators.common import DEFAULT_TOL, Clouds, Estimate, Request, by_groups
+from .._estimators.common import Clouds, Estimate, Request, by_groups
 from .._estimators.divergence import divergence
 from .._estimators.flux import flux
 from .._estimators.flux.cells import with_cells
@@ -20,7 +20,6 @@ GRADCHECK_TOL, GRADCHECK_POINTS = 1e-6, 64
 
 def estimate(clouds: Clouds, request: Request, options: Options, smooth: list[bool]) -> Estimate:
     """`smooth` tells for each problem whether its sigma is above 0."""
-    request = replace(request, tol=options.tol or DEFAULT_TOL)
     with_noise, without = partial(_with_noise, options), partial(_without_noise, options)
     return by_groups(clouds, request, smooth, with_noise, without)
 

@@ -18,7 +18,7 @@ from .._backends.protocol import Backend
 from .._backends.remote import RemotePairs
 from .._backends.sharded import sharded
 from .._errors import BackendError
-from .._estimators.common import Clouds
+from .._estimators.common import DEFAULT_TOL, Clouds, Request, Wanted
 from .._inputs import Cleaned, clean
 from .._tensors import send
 from .options import Options
@@ -28,13 +28,23 @@ CPU = torch.device("cpu")
 
 
 @contextmanager
-def prepared(clouds: Clouds, sigma: Tensor, options: Options) -> Iterator[tuple[Cleaned, Backend]]:
-    """Set up any call: move the clouds to where the solver runs, and clean them there."""
+def prepared(clouds: Clouds, sigma: Tensor, options: Options) -> Iterator[tuple[Cleaned, Request]]:
+    """Set up any call: move the clouds to where the solver runs, and clean them there.
+
+    The request asks for no gradient, and its seeds are still to be set.
+    """
     device, backend = select(options.own_backend, clouds.x.device, options.process_group)
     if device != clouds.x.device:
         clouds, sigma = Clouds(*(send(part, device) for part in clouds)), send(sigma, device)
     with without_autocast(device), without_autocast(CPU):
-        yield clean(clouds, sigma, options.reach is None, backend.triton), backend
+        cleaned, p = clean(clouds, sigma, options.reach is None, backend.triton), options.p
+        blur, reach, y_reach = (
+            None if length is None else cleaned.in_units(float(length) ** p, p)
+            for length in (options.blur, options.reach, options.y_reach)
+        )
+        sigma, tol = cleaned.in_units(sigma), options.tol or DEFAULT_TOL
+        settings = options.noise, int(options.draws), tol, blur, reach, y_reach, int(p)
+        yield cleaned, Request(sigma, backend, Wanted(), sigma, *settings)
 
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:

@@ -1,9 +1,11 @@
 """One call from tensors to a value and its gradients, with no autograd below it."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from .._estimators.common import Clouds, Request, Wanted
+from .._estimators.common import Clouds, Wanted
 from .._tensors import send
 from .choice import estimate
 from .devices import prepared
@@ -15,25 +17,16 @@ def evaluate(
 ) -> list[Tensor]:
     """Return the value (B, 1), then its gradient in each input: empty if not wanted."""
     # Inference mode makes each of the many small operations cheaper.
-    with torch.inference_mode(), prepared(clouds, sigma, options) as (cleaned, backend):
-        device = cleaned.clouds.x.device
-        request = Request(
-            cleaned.in_units(send(sigma, device)),
-            backend,
-            wanted,
-            send(seeds, device).contiguous(),
-            options.noise,
-            int(options.draws),
-            blur=None if options.blur is None else cleaned.in_units(options.blur),
-            reach=None if options.reach is None else cleaned.in_units(options.reach),
-            sites=cleaned.sites() if wanted.a or wanted.b else None,
-        )
+    with torch.inference_mode(), prepared(clouds, sigma, options) as (cleaned, request):
+        seeds, p = send(seeds, request.sigma.device).contiguous(), options.p
+        sites = cleaned.sites() if wanted.a or wanted.b else None
+        request = replace(request, wanted=wanted, seeds=seeds, sites=sites)
         value, x, y, a, b, in_sigma = estimate(cleaned.clouds, request, options, cleaned.smooth)
-        a = cleaned.weights_gradient(a, False) if wanted.a and a is not None else None
-        b = cleaned.weights_gradient(b, True) if wanted.b and b is not None else None
-        results = zip(
-            (cleaned.from_units(value), x, y, a, b, in_sigma), (True, *wanted), strict=True
-        )
+        x, y = (None if it is None else cleaned.from_units(it, p - 1) for it in (x, y))
+        a = cleaned.weights_gradient(a, False, p) if wanted.a and a is not None else None
+        b = cleaned.weights_gradient(b, True, p) if wanted.b and b is not None else None
+        value = cleaned.from_units(value, p)
+        results = zip((value, x, y, a, b, in_sigma), (True, *wanted), strict=True)
         checked = [
             cleaned.nan_where_invalid(result) if is_wanted and result is not None else None
             for result, is_wanted in results

@@ -58,23 +58,26 @@ class Cleaned:
     unit: Tensor | None = None  # the length that became 1: a power of 2, so no digit is lost
     valid: Tensor | None = None  # false for a problem with NaN or inf in it
 
-    def in_units(self, length: Tensor | float) -> Tensor:
+    def in_units(self, length: Tensor | float, power: int = 1) -> Tensor:
+        """Here and below, `power` is 2 for an area, such as the squared cost."""
         if not isinstance(length, Tensor):
             length = torch.full_like(self.totals[0], length)
-        return length.contiguous() if self.unit is None else length / self.unit
+        return length.contiguous() if self.unit is None else length / self.unit**power
 
-    def from_units(self, lengths: Tensor) -> Tensor:
-        return lengths if self.unit is None else lengths * self.unit
+    def from_units(self, lengths: Tensor, power: int = 1) -> Tensor:
+        if self.unit is None or not power:
+            return lengths
+        return lengths * self.unit.view(-1, *[1] * (lengths.ndim - 1)) ** power
 
     def sites(self) -> tuple[Tensor, Tensor] | None:
         """Return the points' true places, if those of weight zero have been moved."""
         return (self._sites(False)[0], self._sites(True)[0]) if self.has_absent else None
 
-    def weights_gradient(self, gradient: Tensor, of_y: bool) -> Tensor:
+    def weights_gradient(self, gradient: Tensor, of_y: bool, power: int) -> Tensor:
         """Undo the normalisation. A point that has no place is absent, and gets zero."""
         if self.normalised:
             gradient = (gradient - dot(self.clouds[2 + of_y], gradient)) / self.totals[int(of_y)]
-        gradient = self.from_units(gradient)
+        gradient = self.from_units(gradient, power)
         return gradient.where(self._sites(of_y)[1], 0) if self.has_absent else gradient
 
     def _sites(self, of_y: bool) -> tuple[Tensor, Tensor]:

@@ -5,8 +5,18 @@
 """
 
 from .critic import Critic
+from .dense import DenseTransport
 from .drive import Schedule, solve, solve_against_itself
 from .plan import Plan, Side
 from .transport import Transport
 
-__all__ = ["Critic", "Plan", "Schedule", "Side", "Transport", "solve", "solve_against_itself"]
+__all__ = [
+    "Critic",
+    "DenseTransport",
+    "Plan",
+    "Schedule",
+    "Side",
+    "Transport",
+    "solve",
+    "solve_against_itself",
+]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .._backends.protocol import ANCHOR, ANY_REQUEST, MEASURE, SWEEP, Kernel, new_exchange
+from .._backends.protocol import ANCHOR, ANY_REQUEST, MEASURE, SQUARE, SWEEP, Kernel, new_exchange
 from .._errors import ConvergenceWarning
 from .._tensors import zeros
 from .advance import advance_once, advance_to_the_end
@@ -99,6 +99,7 @@ def solve_against_itself(
     """Solve one of the two clouds against itself. Only a `measured` plan knows its length."""
     points, weights = (problem.y, problem.b) if of_y else (problem.x, problem.a)
     own = replace(problem, x=points, y=points, a=weights, b=weights, dtype=dtype)
+    own.reach, own.y_reach = problem.reach_of(of_y), None
     state = _new_state(own, problem, Schedule(eps), 0.0, None, warm=False)
     state = state._replace(goal=state.goal._replace(symmetric=True, measured=measured))
     kernel = own.pairs.kernel(state.exchange, own.dtype)
@@ -120,7 +121,9 @@ def _new_state(
     def or_zero(numbers: Tensor | None) -> Tensor:
         return zero if numbers is None else numbers
 
-    sizes = scaled_like.y_costs, scaled_like.scales
+    x_reach = torch.full_like(zero, torch.inf) if problem.reach is None else problem.reach
+    y_reach = x_reach if problem.y_reach is None else problem.y_reach
+    sizes = scaled_like.y_distances, scaled_like.scales
     goal = Goal(
         blur=or_zero(schedule.blur),
         sigma=or_zero(schedule.sigma),
@@ -137,7 +140,7 @@ def _new_state(
         confirm=False,
     )
     return State(
-        Problem(problems, n, m, dim, a, b, or_zero(problem.reach), *sizes),
+        Problem(problems, n, m, dim, a, b, x_reach, y_reach, problem.cost.kind == SQUARE, *sizes),
         goal,
         new_exchange(a, n, m),
         zeros(Rows, a, n),

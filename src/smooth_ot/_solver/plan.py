@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Kernel
-from .._tensors import scaled
+from .._tensors import finite_log, scaled
 from .state import CONVERGED, State
 from .transport import Transport
 
@@ -49,7 +49,7 @@ class Plan:
         self.length, self.factor, self.price = scalars.length, scalars.factor, scalars.price
         self.cost, self.n_iters = scalars.cost, state.counters.n_iters
         self._scalars, self._columns, self._phase = scalars, state.columns, state.exchange.request
-        rows = state.rows
+        rows, self._column = state.rows, state.exchange.column
         self.rows = Side(
             kernel, rows.scaling, state.exchange.scaling, rows.potential, rows.marginal
         )
@@ -64,6 +64,10 @@ class Plan:
     @property
     def converged(self) -> Tensor:
         return self._phase == CONVERGED
+
+    def log_weights(self) -> Tensor:
+        """Return h (B, M), for which each row of the plan is a multiple of exp(h - C / eps)."""
+        return self._column + finite_log(self.rows.other_scaling)
 
     def eps_gradient(self) -> Tensor:
         """Return the derivative of `dual` in eps: the plan's relative entropy."""

@@ -2,7 +2,8 @@
 
 The stopping rule: an error of the marginal is mass that has still to be moved. Taking it all
 through the origin bounds what that costs, and this must be at most `tol` times the value. The
-error must also be at most `tol` times the mass, for the sake of the gradients.
+error must also be at most `tol` times the mass, for the sake of the gradients. For the squared
+cost, the rule is the same in lengths: the value counts as the distance that would cost as much.
 """
 
 from .._compiled import helper
@@ -21,7 +22,15 @@ from .._compiled.primitives import (
     write,
 )
 from .penalty import penalty
-from .schedule import WHOLE, first_eps, measured_length, reached, shortcut_eps, wanted_eps
+from .schedule import (
+    WHOLE,
+    first_eps,
+    length_of,
+    measured_length,
+    reached,
+    shortcut_eps,
+    wanted_eps,
+)
 from .state import BEGINNING, CONVERGED, FAILED, NEEDS_FLOAT64, RESTARTING, STARTING, State
 from .step import FLOAT32_PATIENCE, MAX_STEP, weighted_error
 
@@ -82,6 +91,8 @@ def review(state: State, problem: int) -> int:
         eps, wanted = read(scalars.eps, problem), wanted_eps(state, problem)
         last, mass = reached(eps, wanted), read(scalars.mass, problem)
         estimate = where(last & state.goal.debiased, _debiased_scale(state, problem), cost)
+        given_mass = read(state.problem.scales.mass, problem)
+        estimate = given_mass * length_of(state, estimate / given_mass)
         # A rough plan can put the value near zero, so the scale comes down gradually.
         scale = maximum(estimate, read(scalars.value_scale, problem) / 16)
         write(scalars.value_scale, problem, scale)
@@ -107,7 +118,7 @@ def _debiased_scale(state: State, problem: int) -> float:
     scalars, scales = state.scalars, state.problem.scales
     value = maximum(read(scalars.dual, problem) - read(state.goal.self_terms, problem), 0.0)
     length = minimum(read(scalars.eps, problem), read(scales.radius, problem))
-    quadratic = sqrt(value * read(scales.mass, problem) * length)
+    quadratic = where(state.problem.squared, 0.0, sqrt(value * read(scales.mass, problem) * length))
     return minimum(maximum(value, quadratic), read(scalars.cost, problem))  # type: ignore[no-any-return]
 
 
@@ -136,7 +147,14 @@ def _begin_round(
     sensitivity = set_error_weights(state, problem, eps, last, scale, mass, MARGIN)
     slow = read(counters.round_iters, problem) >= FLOAT32_PATIENCE
     too_fine = FLOAT32_ERROR * sensitivity * where(slow, DUPLICATES_ERROR, 1) > 1
-    too_wide = read(state.problem.scales.extent, problem) > FLOAT32_RANGE * eps
+    # The potentials' slope is 1, or for the squared cost the distance that mass moves.
+    scales = state.problem.scales
+    slope = where(
+        state.problem.squared,
+        minimum(scale / read(scales.mass, problem), 4 * read(scales.extent, problem)),
+        1.0,
+    )
+    too_wide = slope * read(scales.extent, problem) > FLOAT32_RANGE * eps
     write(counters.round_iters, problem, 0)
     write(counters.oldest, problem, 0)
     write(state.scalars.trust_radius, problem, MAX_STEP)
@@ -147,7 +165,7 @@ def _begin_round(
 def stage_tolerance(state: State, problem: int, eps: float, last: bool) -> float:
     factor = read(state.goal.tol_factor, problem)
     tol = real(state.goal.tol) * where(factor > 0, factor, 1.0)
-    relative = eps / read(state.problem.scales.radius, problem)
+    relative = length_of(state, eps) / read(state.problem.scales.radius, problem)
     coarse = maximum(minimum(COARSE_SLOPE * relative * relative, COARSE_TOL), tol / 2)
     careful = read(state.counters.attempt, problem) == CAREFUL
     return where(last, tol, where(careful, CAREFUL_SHARE * tol, coarse))  # type: ignore[no-any-return]
@@ -164,7 +182,7 @@ def set_error_weights(
     per_mass = 1 / (tol * (mass + 1e-6 * read(given.scales.mass, problem)))
     for start in range(0, given.m, BLOCK):
         j = block(problem, given.m, start)
-        weight = load(given.b, j) * maximum(load(given.y_costs, j) * per_cost, per_mass)
+        weight = load(given.b, j) * maximum(load(given.y_distances, j) * per_cost, per_mass)
         store(weights, j, weight)
         whole += total(weight, j)
     attainable = 1 / maximum(FLOAT64_ERROR * whole, 1.0)

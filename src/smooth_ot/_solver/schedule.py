@@ -46,9 +46,20 @@ WHOLE, MOVING, RESOLVED = range(MEASURED_BANDS)
 
 
 @helper
+def cost_of(state: State, length: float) -> float:
+    return where(state.problem.squared, length * length / 2, length)  # type: ignore[no-any-return]
+
+
+@helper
+def length_of(state: State, cost: float) -> float:
+    return where(state.problem.squared, sqrt(2 * maximum(cost, 0.0)), cost)  # type: ignore[no-any-return]
+
+
+@helper
 def first_eps(state: State, problem: int) -> float:
     scales, blur = state.problem.scales, read(state.goal.blur, problem)
-    eps = FIRST_EPS_PER_EXTENT * maximum(read(scales.radius, problem), read(scales.extent, problem))
+    extent = maximum(read(scales.radius, problem), read(scales.extent, problem))
+    eps = FIRST_EPS_PER_EXTENT * cost_of(state, extent)
     return where(blur > 0, maximum(eps, blur), _round_down(state, problem, eps))  # type: ignore[no-any-return]
 
 
@@ -99,7 +110,9 @@ def set_measured_bands(state: State, problem: int) -> None:
     needed = real((read(state.goal.blur, problem) == 0) & _may_hide_detail(state, problem))
     moving = read(scales.resolution, problem) / read(scales.mass, problem)
     resolved = RESOLVED_LENGTH * sqrt(real(state.problem.dim)) * read(state.scalars.eps, problem)
-    write(widths, problem * MEASURED_BANDS + WHOLE, 4 * read(scales.extent, problem))
+    write(
+        widths, problem * MEASURED_BANDS + WHOLE, cost_of(state, 4 * read(scales.extent, problem))
+    )
     write(widths, problem * MEASURED_BANDS + MOVING, needed * moving)
     write(widths, problem * MEASURED_BANDS + RESOLVED, needed * resolved)
 
@@ -116,8 +129,7 @@ def measured_length(state: State, problem: int, band: int) -> float:
 @helper
 def _coarsest_eps(state: State, problem: int) -> float:
     coarsest = EPS_PER_RADIUS * read(state.problem.scales.radius, problem)
-    reach = read(state.problem.reach, problem)
-    return where(reach > 0, minimum(coarsest, EPS_PER_REACH * reach), coarsest)  # type: ignore[no-any-return]
+    return minimum(coarsest, EPS_PER_REACH * read(state.problem.x_reach, problem))  # type: ignore[no-any-return]
 
 
 @helper

@@ -28,8 +28,10 @@ class Problem(NamedTuple):
     dim: int
     a: Tensor
     b: Tensor
-    reach: Tensor  # 0 for balanced transport
-    y_costs: Tensor  # from each point of y to the origin
+    x_reach: Tensor  # inf holds the marginal
+    y_reach: Tensor
+    squared: bool  # whether the cost is half the squared distance
+    y_distances: Tensor  # from each point of y to the origin
     scales: Scales
 
 
@@ -81,7 +83,7 @@ class Scalars(NamedTuple):
 
     eps: Tensor
     earlier_eps: Tensor
-    unbalanced_exponent: Tensor  # eps / reach
+    unbalanced_exponent: Tensor  # eps / y_reach
     level: Tensor  # the mean of g, which is kept out of the kernel's exponent
     trust_radius: Tensor
     value_scale: Tensor  # what the tolerance is relative to

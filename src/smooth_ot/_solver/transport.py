@@ -38,7 +38,7 @@ ORIGIN_SAMPLE = 64
 
 
 class Scales(NamedTuple):
-    """(B, 1). Distances are from the problem's origin."""
+    """(B, 1). Distances are from the problem's origin, and are lengths whatever the cost."""
 
     mass: Tensor  # the mean of the two clouds'
     radius: Tensor  # the mean distance, or 1 where all points are at the origin
@@ -70,6 +70,10 @@ class Transport:
     backend: Backend
     dtype: torch.dtype  # the least precision for the pairwise work
     cost: Cost = Cost(DISTANCE)  # noqa: RUF009
+    y_reach: Tensor | None = None  # if it differs from that of x. Either may be inf.
+
+    def reach_of(self, of_y: bool) -> Tensor | None:
+        return self.y_reach if of_y and self.y_reach is not None else self.reach
 
     @property
     def origin(self) -> Tensor:
@@ -91,7 +95,7 @@ class Transport:
         return self._measured[0]
 
     @property
-    def y_costs(self) -> Tensor:
+    def y_distances(self) -> Tensor:
         return self._measured[1]
 
     @cached_property
@@ -124,13 +128,13 @@ class Transport:
     @cached_property
     def _measured(self) -> tuple[Scales, Tensor]:
         (problems, size), n = self.weights.shape, self.a.shape[1]
-        scales, y_costs = zeros(Scales, self.a, 1), torch.empty_like(self.b)
+        scales, y_distances = zeros(Scales, self.a, 1), torch.empty_like(self.b)
         points = self._centred.points
         distances, gap = norms(points), norms(self.mean_gap(points.dtype))
         reach = torch.full_like(scales.mass, torch.inf) if self.reach is None else self.reach
         inputs = self.signed_weights, distances, gap, reach
-        _measure(self.backend.triton, problems, size, n, size, *inputs, scales, y_costs)
-        return scales, y_costs
+        _measure(self.backend.triton, problems, size, n, size, *inputs, scales, y_distances)
+        return scales, y_distances
 
 
 @program
@@ -166,7 +170,7 @@ def _measure(
     mean_gap: Pointer,
     reach: Pointer,
     scales: Scales,
-    y_costs: Pointer,
+    y_distances: Pointer,
 ) -> None:
     whole, moment, radial_gap, extent = real(0), real(0), real(0), real(0)
     for start in range(0, size, BLOCK):
@@ -178,7 +182,7 @@ def _measure(
         extent = maximum(extent, largest(distance, j))
     for start in range(0, size - n, BLOCK):
         j = block(problem, size - n, start)
-        store(y_costs, j, gather(distances, problem * size + n + indices(start), j))
+        store(y_distances, j, gather(distances, problem * size + n + indices(start), j))
     radius = where(moment > 0, moment / whole, 1.0)
     # An outlier must not raise the resolution, so it follows the median.
     typical = minimum(_median(signed, distances, problem, size, extent), read(reach, problem))

@@ -7,21 +7,22 @@ little new mass there would travel straight to the point at which it costs least
 import torch
 from torch import Tensor
 
+from ..._backends.protocol import DISTANCE, Backend, Cost
 from . import splines
 from .boxes import Layout
 from .loops import ORDER
 
 # The weighted points that new mass may travel to. More would mend only second-order detours.
 ANCHORS = 256
-# The distances that are held at once.
-DISTANCES = 2**24
+# In cells: the temperature of the soft minimum that stands for the least cost.
+SOFTNESS = 1e-3
 # Along each axis: a point's deposit, interpolated at that point. It falls to a fifth of this at
 # two cells' distance, and the solver's critic is good up to there.
 OWN_SHARE, TRUSTED = 0.343, 0.2
 
 
 def weights_gradients(
-    layout: Layout, critic: Tensor, sites: Tensor | None, count: int
+    layout: Layout, critic: Tensor, sites: Tensor | None, count: int, backend: Backend
 ) -> tuple[Tensor, Tensor]:
     """Return the gradients in a and b, at `sites` if those differ from the points."""
     grid, places = layout.grid, layout.places
@@ -43,18 +44,13 @@ def weights_gradients(
     anchors, values = places.take_along_dim(chosen[..., None], 1), values.gather(1, chosen)
 
     def gradient(own: slice, sign: int) -> Tensor:
-        costs = _cheapest(sites[:, own], anchors, values, sign)
+        costs = _cheapest(backend, sites[:, own], anchors, sign * values)
         return costs.lerp_(sign * solved[:, own], trust[:, own]).mul_(layout.cell)
 
     return gradient(slice(count), 1), gradient(slice(count, None), -1)
 
 
-def _cheapest(sites: Tensor, anchors: Tensor, values: Tensor, sign: int) -> Tensor:
-    """Return the least of the distance to an anchor plus its signed value, for each site."""
-    costs = [
-        torch.cdist(part, anchors, compute_mode="donot_use_mm_for_euclid_dist")
-        .add_(values[:, None], alpha=sign)
-        .amin(2)
-        for part in sites.split(max(1, DISTANCES // values.numel()), 1)
-    ]
-    return torch.cat(costs, 1) if len(costs) > 1 else costs[0]
+def _cheapest(backend: Backend, sites: Tensor, anchors: Tensor, values: Tensor) -> Tensor:
+    """Return the least of the distance to an anchor plus its value, for each site."""
+    pairs = backend.pairs(sites / SOFTNESS, anchors / SOFTNESS, Cost(DISTANCE))
+    return pairs.log_sum(values.double() / -SOFTNESS).mul_(-SOFTNESS)

@@ -59,7 +59,7 @@ def _estimate(clouds: Clouds, request: Request, rows: slice, layout: Layout) -> 
         in_sigma = (solution.width_gradient * mass).clamp_min_(steepest).clamp_max_(0)
     if wanted.a or wanted.b:
         sites = torch.cat([cloud[rows] for cloud in request.sites], 1) if request.sites else None
-        a, b = weights_gradients(layout, solution.critic, sites, count)
+        a, b = weights_gradients(layout, solution.critic, sites, count, request.backend)
     return Estimate(
         value=value,
         x=in_points(slice(count)) if wanted.x else None,
