@@ -314,6 +314,12 @@ def test_the_weights_of_two_points_under_reach(mass):
     assert (*in_a, *in_b) == pytest.approx((reach * (1 - moved / mass), reach * (1 - moved)), 0.01)
 
 
+def test_an_empty_bin_beside_destroyed_mass_has_a_finite_gradient():
+    points = torch.tensor([[0.0], [1000.0]])
+    _, in_b = weights_gradients(points, points + 0.1, [1, 1], [1, 0], 0.01, reach=0.5)
+    assert -math.inf < in_b[1] < -1e6
+
+
 @pytest.mark.parametrize(("sigma", "reach"), [(0.02, 1.0), (1.0, 1.0), (1.0, 5.0)])
 def test_the_weights_under_reach_follow_the_value(sigma, reach):
     x, y, a, b = weighted_line()

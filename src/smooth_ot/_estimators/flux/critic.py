@@ -37,6 +37,9 @@ SLACK = 3.0
 LONELY = 2.0
 # Draws F to the plan's potentials, which set the levels of the parts that no segment joins.
 RIDGE = 1e-4
+# Under a reach, an empty bin beside mass that is otherwise destroyed has a derivative without
+# bound. This keeps it within float32.
+MAX_LOG_GROWTH = 40.0
 # The most coordinates to gather at once.
 GATHERED = 2**22
 
@@ -66,7 +69,7 @@ def weights_gradients(plan: Plan, request: Request, directions: Tensor) -> tuple
     if reach is None:
         gradients = potentials + change
     else:  # the price of the share that is destroyed, and the change for the share that is kept
-        destroyed = -(potentials / -reach).expm1_()
+        destroyed = -(potentials / -reach).clamp_(max=MAX_LOG_GROWTH).expm1_()
         gradients = reach * destroyed + (1 - destroyed) * change
     in_a, in_b = gradients.tensor_split([n], 1)
     return in_a, in_b
@@ -98,7 +101,7 @@ def _draw_segments(plan: Plan, request: Request, eps: Tensor) -> tuple[Tensor, T
             eps.new_empty((problems, count), dtype=torch.int64),
             eps.new_empty(problems, count),
         )
-        _spread(
+        _spread_levels(
             request.triton, problems, count, count, noise.seeds, noise.new_stream(), rows, levels
         )
         drawn, costs = critic.kernel(sites).draw(torch.ones_like(weights), whole, rows, levels)
@@ -148,7 +151,7 @@ def _at_empty_sites(
 
 
 @program
-def _spread(
+def _spread_levels(
     problem: int, count: int, seeds: Pointer, stream: int, rows: Pointer, levels: Pointer
 ) -> None:
     """Give each point a randomly shifted lattice of levels."""

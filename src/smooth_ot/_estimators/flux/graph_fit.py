@@ -48,14 +48,14 @@ def fit_rises(graph: Graph, triton: bool) -> Tensor:
     """Return the u with the least sum weight (u_point - u_partner - rise)^2 + ridge sum mass u^2."""
     masses = graph.masses
     vectors = _Vectors(*masses.new_zeros(len(_Vectors._fields), *masses.shape))
-    _solve(triton, len(masses), graph.size * PARTNERS, graph, vectors)
+    _conjugate_gradients(triton, len(masses), graph.size * PARTNERS, graph, vectors)
     # A point without mass takes no part in the fit, and follows its partners.
     following = take(vectors.solution, graph.partners).add_(graph.rises).mean(2)
     return vectors.solution.where(masses > 0, following.div_(1 + graph.ridge))
 
 
 @program
-def _solve(problem: int, graph: Graph, vectors: _Vectors) -> None:
+def _conjugate_gradients(problem: int, graph: Graph, vectors: _Vectors) -> None:
     """By conjugate gradients from u = 0, with the diagonal as the preconditioner."""
     size, count = graph.size, graph.size * PARTNERS
     for start in range(0, count, BLOCK):

@@ -58,7 +58,7 @@ def draw_probes(plan: WidePlan, noise: Noise) -> Probes:
     segments = _Segments(n, m, *plan.running_totals, plan.lengths)
     laws = weights, plan.findings.cells, own, torch.empty_like(weights)
     triton, stream = plan.problem.backend.triton, noise.new_stream()
-    _pick(triton, problems, n + m, segments, *laws, noise.seeds, stream, picks)
+    _pick_segments(triton, problems, n + m, segments, *laws, noise.seeds, stream, picks)
 
     starts, stops = take(points, ends).unbind(2)
     centres = starts.lerp(stops, picks.fractions[..., None])
@@ -77,7 +77,7 @@ class _Segments(NamedTuple):
 
 
 @program
-def _pick(
+def _pick_segments(
     problem: int,
     segments: _Segments,
     weights: Pointer,

@@ -5,6 +5,7 @@ Each program first asks whether the answer can still matter, so ordinary problem
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..._compiled import helper, program
@@ -55,9 +56,8 @@ class _Cloud(NamedTuple):
 def new_survey(plan: Plan) -> Survey:
     weights = plan.problem.weights
     tasks = min(TASKS, weights.shape[1])
-    return Survey(
-        tasks, *weights.new_empty(2, len(weights), tasks), weights.new_empty(weights.shape)
-    )
+    squared_gap, overlap = weights.new_empty(2, len(weights), tasks)
+    return Survey(tasks, squared_gap, overlap, torch.empty_like(weights))
 
 
 def fill_survey(

@@ -77,7 +77,7 @@ class WidePlan:
 
         masses, self.near = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         inputs = n, m, logs, self.lengths, LOG_FLOOR[dtype]
-        _fill(request.triton, problems * n, m, *inputs, masses, self.near)
+        _fill_masses(request.triton, problems * n, m, *inputs, masses, self.near)
         self.running_totals = masses.cumsum(2), masses.mT.cumsum(2).contiguous()
         self.far = _far_segments(x, y, masses, self.lengths) if effort.far_segments else None
 
@@ -121,7 +121,7 @@ def _far_segments(x: Tensor, y: Tensor, masses: Tensor, lengths: Tensor) -> FarS
 
 
 @program
-def _fill(
+def _fill_masses(
     row: int,
     n: int,
     m: int,
