@@ -25,19 +25,13 @@ from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable, typeof_impl
 
 from . import pointers  # noqa: F401  (teaches numba about tensors)
-from .linking import LinkOnly
 
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, but NaN and inf keep their meaning.
 _MATH = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
-_INNER: dict[str, Any] = {
-    "no_cfunc_wrapper": True,
-    "no_cpython_wrapper": True,
-    "pipeline_class": LinkOnly,
-    **_MATH,
-}
+_INNER: dict[str, Any] = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True, **_MATH}
 _OUTER: dict[str, Any] = {"no_cfunc_wrapper": True, "nogil": True}
 # Waking the other threads costs about as much as this many simple operations.
 THREADED_WORK = 20_000
