@@ -91,11 +91,11 @@ def _draw_segments(plan: Plan, request: Request, eps: Tensor) -> tuple[Tensor, T
     problem, noise = plan.problem, Noise(request)
     (problems, n), size = problem.a.shape, problem.weights.shape[1]
     whole = Band(-eps, eps)  # every segment has all of it, so they are drawn by mass alone
-    partners, lengths = [], []
+    clouds, partners, lengths = problem.centred(plan.dtype).tensor_split([n], 1), [], []
     for of_y, sites in enumerate(request.sites or (problem.x, problem.y)):
         side, weights = (plan.rows, problem.a) if of_y else (plan.columns, problem.b)
-        critic = Critic.of(plan, plan.dtype, reverse=bool(of_y))
-        critic = critic._replace(h=side.potential / eps + finite_log(weights), eps=eps)
+        h = finite_log(weights).addcdiv_(side.potential, eps)
+        critic = Critic(problem, clouds[1 - of_y], h, eps)
         count = sites.shape[1] * PARTNERS
         rows, levels = (
             eps.new_empty((problems, count), dtype=torch.int64),

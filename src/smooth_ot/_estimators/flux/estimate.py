@@ -78,24 +78,29 @@ def wide_sampler(
 def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     problem, route = plan.problem, choose_route(plan, request)
     groups = list(_wide_groups(problem, route))
+    flow = None
     if route.particles:
         flow = _on_particles(plan, request, factor, route.particles_in_float64)
-    elif len(groups) == 1:
-        whole = WidePlan(problem, request, route.findings, groups[0][0])
-        return _on_wide_plan(whole, request)
-    else:
-        flow = _no_flow(problem, request)
+    if groups and len(groups[0][1]) == len(route.share):  # the whole batch at once
+        wide = _on_wide_plan(WidePlan(problem, request, route.findings, groups[0][0]), request)
+        return wide if flow is None else _mix_into(flow, slice(None), wide, route.share)
 
+    flow = flow or _no_flow(problem, request)
     for effort, group in groups:
         index = send(torch.tensor(group, device="cpu"), problem.x.device)
         x, y, a, b = (part[index] for part in (problem.x, problem.y, problem.a, problem.b))
-        part = replace(problem, x=x, y=y, a=a, b=b)
         asked, findings = request[index], Findings(*(each[index] for each in route.findings))
-        wide = _on_wide_plan(WidePlan(part, asked, findings, effort), asked)
-        for results, found in zip(flow, wide, strict=True):
-            if results is not None and found is not None:
-                share = route.share[index].view(-1, *[1] * (found.ndim - 1)).to(results.dtype)
-                results[index] = results[index].lerp_(found.to(results.dtype), share)
+        some = WidePlan(replace(problem, x=x, y=y, a=a, b=b), asked, findings, effort)
+        _mix_into(flow, index, _on_wide_plan(some, asked), route.share[index])
+    return flow
+
+
+def _mix_into(flow: _Flow, problems: Tensor | slice, wide: _Flow, share: Tensor) -> _Flow:
+    """Both routes estimate the same numbers, so the share's own derivative is left out."""
+    for results, found in zip(flow, wide, strict=True):
+        if results is not None and found is not None:
+            weight = share.view(-1, *[1] * (found.ndim - 1)).to(results.dtype)
+            results[problems] = results[problems].lerp(found.to(results.dtype), weight)
     return flow
 
 

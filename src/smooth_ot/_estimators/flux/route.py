@@ -42,9 +42,9 @@ OVERLAPPING, ISOLATED = 0.004, 0.002
 FEW_CELLS, MANY_CELLS = 2048.0, 3072.0
 
 # Besides those of the projection, each cell has its own probes. More than these would hardly lower
-# the gradient's error. Their number is a power of 2 or one for each point, whichever is less, so
-# that a batch falls into few groups.
-PROBES_PER_CELL, MIN_OWN_PROBES, MAX_OWN_PROBES = 4, 256, 2048
+# the gradient's error, and with half the least number the value's noise nearly doubles. The number
+# is a power of 2, or one for each point if that is less, so that a batch falls into few groups.
+PROBES_PER_CELL, MIN_OWN_PROBES, MAX_OWN_PROBES = 4, 512, 2048
 # In sigmas. No blur moves mass this far (e^-24), and up to here exp(d^2 / 12) fits float32 (e^33).
 FAR = 20.0
 

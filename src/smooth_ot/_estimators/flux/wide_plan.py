@@ -17,11 +17,14 @@ from ..._compiled.primitives import (
     gather,
     indices,
     load,
+    maximum,
     read,
     real,
     sqrt,
     store,
+    total,
     where,
+    write,
 )
 from ..._solver import Plan, Schedule, Transport, solve
 from ..._tensors import matmul, rounds_products
@@ -51,6 +54,14 @@ class FarSegments(NamedTuple):
     length: Tensor  # (B, 1): mass times length, without the stubs
 
 
+class _RowSums(NamedTuple):
+    """Over the far segments of each point of x: mass, mass over length, and mass times length."""
+
+    mass: Tensor
+    per_length: Tensor
+    length: Tensor
+
+
 class WidePlan:
     """Lengths are in sigmas, and points are around the problem's origin.
 
@@ -68,7 +79,7 @@ class WidePlan:
         dtype = torch.float64 if effort.float64 else problem.dtype
         self.solved = _solve_with_knee(problem, request, findings.cost, dtype)
 
-        (problems, n), m = problem.a.shape, problem.b.shape[1]
+        (problems, n), m, triton = problem.a.shape, problem.b.shape[1], request.triton
         self.points = problem.centred(dtype) / self.sigma.to(dtype)[..., None]
         x, y = self.points.tensor_split([n], 1)
         potentials = torch.cat([self.solved.rows.potential, self.solved.columns.potential], 1)
@@ -77,9 +88,11 @@ class WidePlan:
 
         masses, self.near = torch.empty_like(self.lengths), torch.empty_like(self.lengths)
         inputs = n, m, logs, self.lengths, LOG_FLOOR[dtype]
-        _fill_masses(request.triton, problems * n, m, *inputs, masses, self.near)
+        _fill_masses(triton, problems * n, m, *inputs, masses, self.near)
         self.running_totals = masses.cumsum(2), masses.mT.cumsum(2).contiguous()
-        self.far = _far_segments(x, y, masses, self.lengths) if effort.far_segments else None
+        self.far = (
+            _far_segments(x, y, masses, self.lengths, triton) if effort.far_segments else None
+        )
 
     def squared_distances(self, first: Tensor, second: Tensor) -> Tensor:
         """Between any points among the clouds."""
@@ -109,15 +122,39 @@ def _solve_with_knee(
     )
 
 
-def _far_segments(x: Tensor, y: Tensor, masses: Tensor, lengths: Tensor) -> FarSegments:
+def _far_segments(
+    x: Tensor, y: Tensor, masses: Tensor, lengths: Tensor, triton: bool
+) -> FarSegments:
     """This overwrites `masses`."""
-    masses.masked_fill_(lengths < FAR, 0)
-    at_ends = torch.cat([masses.sum(2), masses.sum(1)], 1)
-    length = (lengths - 2 * STUB).mul_(masses).sum((1, 2))[:, None]
-    per_length = masses.div_(lengths.clamp(min=FAR))
-    at_x = matmul(per_length, y).addcmul_(per_length.sum(2)[..., None], x, value=-1)
+    problems, n, m = masses.shape
+    per_length, sums = torch.empty_like(masses), _RowSums(*masses.new_empty(3, problems, n))
+    _keep_far(triton, problems * n, m, m, lengths, masses, per_length, sums)
+    at_x = matmul(per_length, y).addcmul_(sums.per_length[..., None], x, value=-1)
     at_y = (per_length.sum(1)[..., None] * y).sub_(matmul(per_length.mT, x))
-    return FarSegments(at_ends, torch.cat([at_x, at_y], 1), length)
+    return FarSegments(
+        torch.cat([sums.mass, masses.sum(1)], 1),
+        torch.cat([at_x, at_y], 1),
+        sums.length.sum(1, keepdim=True),
+    )
+
+
+@program
+def _keep_far(
+    row: int, m: int, lengths: Pointer, masses: Pointer, per_length: Pointer, sums: _RowSums
+) -> None:
+    mass_sum, per_length_sum, length_sum = real(0), real(0), real(0)
+    for start in range(0, m, BLOCK):
+        j = block(row, m, start)
+        length = real(load(lengths, j))
+        mass = where(length < FAR, 0.0, real(load(masses, j)))
+        store(masses, j, mass)
+        store(per_length, j, mass / maximum(length, FAR))
+        mass_sum += total(mass, j)
+        per_length_sum += total(mass / maximum(length, FAR), j)
+        length_sum += total(mass * (length - 2 * STUB), j)
+    write(sums.mass, row, mass_sum)
+    write(sums.per_length, row, per_length_sum)
+    write(sums.length, row, length_sum)
 
 
 @program
