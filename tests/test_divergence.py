@@ -96,6 +96,18 @@ def test_a_small_mass_that_must_cross_a_gap_is_counted(backend):
     assert value.item() == pytest.approx(0.0870, abs=4e-4)
 
 
+@pytest.mark.parametrize("options", [{}, {"reach": 1.0}, {"backend": "geomloss", "tol": 1e-3}])
+def test_the_gradient_in_a_weight_of_zero_is_its_limit(options):
+    x, y = (cloud.double() for cloud in clouds(6, 5))
+
+    def gradient(weight):
+        a = torch.tensor([weight, 1, 1, 2, 1, 1], dtype=torch.float64, requires_grad=True)
+        sinkhorn_divergence(x, y, 0.5, x_weights=a, **{"tol": 1e-6} | options).backward()
+        return a.grad
+
+    assert relative_error(gradient(0), gradient(1e-9)) < 1e-3
+
+
 def test_one_point_in_a_thousand_crosses_to_the_far_cluster():
     x = torch.cat([torch.zeros(500), torch.full((500,), 1e4)])
     y = torch.cat([torch.zeros(499), torch.full((501,), 1e4)])

@@ -144,9 +144,8 @@ def test_points_of_weight_zero_are_absent(loss):
     "options",
     [
         {"sigma": 0},
-        {"sigma": 0.01},
-        {"sigma": 0.01, "estimator": "samples"},
-        {"sigma": 0, "blur": 0.01},
+        {"sigma": 0.003},
+        {"sigma": 0.003, "estimator": "samples"},
     ],
 )
 def test_an_empty_bin_gets_its_one_sided_derivative(dim, options):

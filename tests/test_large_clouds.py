@@ -37,7 +37,7 @@ def test_reach_means_the_same_between_cells_as_between_points(flux_sizes, monkey
     x, y = torch.rand(2, 1500, 2), torch.rand(2, 1500, 2) ** 2 + 0.3
     x[0, 0], weights = 1e7, torch.rand(2, 1500) / 700
     x[1, 1000:], weights[1, 1000:] = torch.nan, 0
-    options = {"reach": 1.0, "x_weights": weights, "batched": True, "reduction": "none"}
+    options = {"reach": 1.0, "draws": 3, "x_weights": weights, "batched": True, "reduction": "none"}
     expected = value_and_gradient(smooth_wasserstein, x, y, 0.1, **options)
     monkeypatch.setattr(cells, "MIN_POINTS", 0)
     value, gradient = value_and_gradient(smooth_wasserstein, x, y, 0.1, **options)

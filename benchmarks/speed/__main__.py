@@ -14,13 +14,21 @@ import torch
 from smooth_ot import BackendError, sinkhorn_divergence, smooth_wasserstein
 from smooth_ot._backends.keops import load_keops
 
-from . import backends, calls, divergence, large, options, peers, report, step
+from . import backends, calls, divergence, images, large, options, peers, report, step
 
 # For each mode, the sections. A size comes with how many of a dimension's 12 cells to run.
 MODES = {
     "full": {
         "step": partial(step.run, {64: 12, 256: 12, 1024: 12, 4096: 3, 16384: 1}, budget=0.1),
         "divergence": partial(divergence.run, {64: 3, 256: 3, 1024: 1}, budget=0.1),
+        "squared": partial(
+            divergence.run,
+            {128: 2, 512: 2, 1500: 1, 4096: 1},
+            budget=0.1,
+            p=2,
+            batches=(16, 48, 128),
+        ),
+        "images": partial(images.run, 512, budget=1),
         "spheres": partial(large.spheres, [10**5, 10**6], budget=1),
         "streamed": partial(large.streamed, 50_000, budget=1),
         "batch": partial(options.batch, budget=0.5),

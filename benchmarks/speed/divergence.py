@@ -11,27 +11,34 @@ from . import data, peers
 from .measure import record, seconds_of, side_by_side, with_gradient
 
 VALUE_ERROR, GRADIENT_ERROR = 0.01, 0.05
-BLURS = 0.01, 0.04  # shares of the mean distance
+BLURS = {1: (0.01, 0.04), 2: (0.05, 0.15)}  # for each p, shares of the mean distance
 # A ladder is left where a step takes this many times longer than the best accurate one so far.
 HOPELESS = 1.5
 
 
-def run(sizes, device, budget):
-    for cell in data.grid(sizes):
-        x, y = data.clouds(cell, device)
-        blur = BLURS[cell.wide] * torch.cdist(x[:256], y[:256]).mean().item()
-        loss = partial(sinkhorn_divergence, blur=blur)
+def run(sizes, device, budget, p=1, batches=()):
+    """`batches` counts problems of 128 points in 128 dimensions."""
+    cells = [(cell, None) for cell in data.grid(sizes)]
+    cells += [
+        (data.Cell(128, 128, "gaussian", False, bool(k % 2)), it) for k, it in enumerate(batches)
+    ]
+    for cell, problems in cells:
+        x, y = data.clouds(cell._replace(n=cell.n * (problems or 1)), device)
+        blur = BLURS[p][cell.wide] * torch.cdist(x[:256], y[:256]).mean().item()
+        if problems:
+            x, y = x.view(problems, cell.n, -1), y.view(problems, cell.n, -1)
+        loss = partial(sinkhorn_divergence, blur=blur, p=p, batched=bool(problems))
         truth = with_gradient(partial(loss, tol=1e-5), x.double(), y.double())()
         steps = {"ours": with_gradient(loss, x, y)}
         steps["ours"]()
         with warnings.catch_warnings(action="ignore"):  # POT warns where its kernel underflows
-            steps |= _accurate_steps(peers.ladders(x, y, blur), truth, device)
+            steps |= _accurate_steps(peers.ladders(x, y, blur, p), truth, device)
             timings = side_by_side(steps, device, budget)
         sides = {}
         for name, timing in timings.items():
             value, gradient = _errors(timing.result, truth)
             sides[name] = record(timing, value) | {"gradient_error": gradient}
-        yield cell._asdict() | {"blur": blur, "sides": sides}
+        yield cell._asdict() | {"blur": blur, "problems": problems, "sides": sides}
 
 
 def _accurate_steps(ladders, truth, device):
@@ -39,7 +46,8 @@ def _accurate_steps(ladders, truth, device):
     # POT is mostly the quickest, and then the others need not climb far.
     listed = [(peer, list(ladder)) for peer, ladder in ladders]
     for peer, ladder in sorted(listed, key=lambda item: item[0] != "POT"):
-        ladder[0]()  # may compile
+        if peer != "POT":
+            ladder[0]()  # may compile
         for step in ladder:
             seconds, result = seconds_of(step, device)
             value, gradient = _errors(result, truth)

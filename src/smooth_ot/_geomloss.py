@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -36,6 +37,8 @@ def check_options(tol: float | None, shared: bool, two_reaches: bool) -> None:
 
 def divergence(problem: Transport, request: Request) -> Estimate:
     eps = sharp_plan(problem, request).eps if request.blur is None else request.blur
+    if request.sites is not None:
+        problem = replace(problem, x=request.sites[0], y=request.sites[1])
     each = [_converged(problem, *own, request.tol) for own in enumerate(eps.view(-1).tolist())]
     return Estimate(*map(torch.stack, zip(*each, strict=True)))._replace(sigma=0 * eps)
 

@@ -16,8 +16,8 @@ from .._tensors import norms
 from .common import Clouds, Request
 from .critic_scores import scores
 from .divergence import sharp_plan
-from .flux.estimate import EPS_PER_COST
-from .flux.field import Field
+from .flux.estimate import EPS_PER_COST, wide_sampler
+from .flux.field import FLOAT32_SIGMAS, Field
 from .noise import Noise
 from .projections import Projections
 
@@ -64,15 +64,31 @@ class Bracket:
         if plan.cost <= plan.problem.scales.resolution:
             return Measurement(0.0, 0.0, 0.0, 0.0)
 
-        def integrals(count: int) -> Tensor:
-            fields = (Field(plan, request.sigma, request.draws, self._noise) for _ in range(count))
-            return torch.cat([field.integral()[0] for field in fields])
-
-        value, error = self._refine(integrals, FIRST_REPEATS) if sigma else (plan.cost.item(), 0.0)
+        value, error, upper = self._by_flux(request) if sigma else (plan.cost.item(), 0.0, 0.0)
         if low < (1 - request.tol) * value:
             low = max(low, self._critic_bound(sigma, value))
-        high = min(high, max(value, low) * (1 + request.tol) + MARGIN * error)
+        high = min(high, max(value, low, upper) * (1 + request.tol))
         return Measurement(min(max(value, low), high), error, min(low, high), high)
+
+    def _by_flux(self, request: Request) -> tuple[float, float, float]:
+        """Return the value, its standard error and an upper bound."""
+        wide, bounds = wide_sampler(self._plan, request, self._noise), []
+        in_float64 = bool(self._problem.scales.extent > FLOAT32_SIGMAS * request.sigma)
+
+        def draw() -> Tensor:
+            if wide is None:
+                field = Field(self._plan, request.sigma, request.draws, self._noise, in_float64)
+                value = bound = field.integral()
+            else:
+                value, bound = wide()
+            bounds.append(bound[0])
+            return value[0]
+
+        value, error = self._refine(
+            lambda count: torch.cat([draw() for _ in range(count)]), FIRST_REPEATS
+        )
+        upper, upper_error = _mean_and_error(torch.cat(bounds))
+        return value, error, upper + MARGIN * upper_error
 
     @cached_property
     def _plan(self) -> Plan:
@@ -102,7 +118,7 @@ class Bracket:
         """Return the draws' mean and its standard error, doubling the draws as needed."""
         draws = draw(count)
         while True:
-            mean, error = float(draws.mean()), float(draws.std()) / math.sqrt(len(draws))
+            mean, error = _mean_and_error(draws)
             if not error > self._precision * (scale or mean):
                 return mean, error
             if len(draws) >= MAX_REPEATS:
@@ -113,3 +129,7 @@ class Bracket:
                 )
                 return mean, error
             draws = torch.cat([draws, draw(len(draws))])
+
+
+def _mean_and_error(draws: Tensor) -> tuple[float, float]:
+    return float(draws.mean()), float(draws.std()) / math.sqrt(len(draws))

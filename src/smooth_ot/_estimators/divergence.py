@@ -67,9 +67,9 @@ def divergence(problem: Transport, request: Request) -> Estimate:
         own = solve_against_itself(problem, of_y, eps, dtype, measured=wants_eps)
         directions = own.rows.directions() if wanted[of_y] else None
         in_eps = wants_eps and own.eps_gradient()
-        return _SelfTerm(
-            own.dual, own.rows.potential, at_sites(own, of_y, False), directions, in_eps
-        )
+        # For W1 the self terms stand for 0, and the slope of their vanishing blur must not count.
+        potential = own.rows.potential if request.blur is None else at_sites(own, of_y, False)
+        return _SelfTerm(own.dual, own.rows.potential, potential, directions, in_eps)
 
     own_x, own_y = self_term(False), self_term(True)
     self_terms = own_x.value.lerp(own_y.value, 0.5)

@@ -68,7 +68,7 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
     sigma, (p, q) = request.sigma[..., None], pool.masses.movedim(2, 0).contiguous()
 
     wants = any(request.wanted)
-    inner = replace(request, wanted=Wanted(wants, wants, wants, wants, wants))
+    inner = replace(request, wanted=Wanted(wants, wants, wants, wants, wants), sites=None)
     on_pool = replace(problem, x=noisy * sigma, y=noisy * sigma, a=p, b=q)
     # Under reach the common mass stays, as it changes the price of the rest.
     found = (
