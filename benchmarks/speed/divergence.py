@@ -38,7 +38,12 @@ def run(sizes, device, budget, p=1, batches=()):
         for name, timing in timings.items():
             value, gradient = _errors(timing.result, truth)
             sides[name] = record(timing, value) | {"gradient_error": gradient}
-        yield cell._asdict() | {"blur": blur, "problems": problems, "sides": sides}
+        yield cell._asdict() | {
+            "n": cell.n * (problems or 1),
+            "problems": problems,
+            "blur": blur,
+            "sides": sides,
+        }
 
 
 def _accurate_steps(ladders, truth, device):

@@ -1,7 +1,6 @@
 """The results as Markdown tables and as a plot."""
 
 from itertools import groupby
-from operator import itemgetter
 from statistics import geometric_mean, median
 
 from matplotlib.figure import Figure
@@ -21,6 +20,7 @@ RIVALS = {
         "POT exact": lambda name: name == "POT exact",
     },
     "divergence": {"fastest peer": lambda name: True},
+    "squared": {"fastest peer": lambda name: True},
 }
 
 
@@ -45,6 +45,11 @@ def _ratios(rows, rival):
     return f"{geometric_mean(ratios):.1f} ({min(ratios):.1f})" if ratios else "not run"
 
 
+def _size(row):
+    problems = row.get("problems")
+    return f"{problems} of {row['n'] // problems}" if problems else row["n"]
+
+
 def _grid(rows, rivals):
     names = sorted({name for row in rows for name in row["sides"]} - {"ours"})
 
@@ -55,14 +60,14 @@ def _grid(rows, rivals):
         ours = _milliseconds(median(side["seconds"] for side in sides(cells, "ours")))
         return [n, d, len(cells), ours, *(_ratios(cells, rival) for rival in rivals.values())]
 
-    lines = [line(*key, list(cells)) for key, cells in groupby(rows, itemgetter("n", "d"))]
-    lines += [line(n, "all", list(cells)) for n, cells in groupby(rows, itemgetter("n"))]
+    lines = [
+        line(*key, list(cells)) for key, cells in groupby(rows, lambda it: (_size(it), it["d"]))
+    ]
+    lines += [line(n, "all", list(cells)) for n, cells in groupby(rows, _size)]
     speeds = _table(["n", "d", "Cells", "Our ms", *rivals], [*lines, line("all", "all", rows)])
 
     def sizes_alike(rival):
-        by_size = [
-            [speed_up(row, rival) for row in cells] for _, cells in groupby(rows, itemgetter("n"))
-        ]
+        by_size = [[speed_up(row, rival) for row in cells] for _, cells in groupby(rows, _size)]
         means = [geometric_mean(filter(None, ratios)) for ratios in by_size if any(ratios)]
         return f"{geometric_mean(means):.1f}" if means else "not run"
 

@@ -44,8 +44,8 @@ def smooth_wasserstein_grid(
     shape = first.shape[-dims:]
     if min(first.ndim, second.ndim) < dims or second.shape[-dims:] != shape:
         raise ValueError(
-            f"a has the shape {tuple(first.shape)} and b has {tuple(second.shape)}. Give both the same "
-            f"last {dims} axes, or change dims."
+            f"a has the shape {tuple(first.shape)} and b has {tuple(second.shape)}. Give both the "
+            f"same last {dims} axes, or change dims."
         )
     lengths = torch.as_tensor(spacing, dtype=torch.float64, device="cpu").flatten().tolist()
     if len(lengths) not in (1, dims):
