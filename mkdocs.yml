@@ -4,7 +4,10 @@ nav:
   - index.md
   - training.md
   - evaluation.md
+  - transport.md
   - method.md
+  - line_and_grid.md
+  - wide_flux.md
   - backends.md
   - distributed.md
   - moving.md

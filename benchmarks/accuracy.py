@@ -1,4 +1,4 @@
-"""Errors against true values and gradients, for both estimators and for the obvious recipe."""
+"""Errors against true values and gradients, for the default, for samples and for the obvious recipe."""
 
 import argparse
 from functools import partial
@@ -16,8 +16,8 @@ from . import recipes
 samples = partial(smooth_wasserstein, estimator="samples")
 PLOTTED_DIMS = 2, 8, 32, 256
 COLUMNS = {
-    "flux, d = 2": (smooth_wasserstein, 2),
-    "flux, d = 256": (smooth_wasserstein, 256),
+    "default, d = 2": (smooth_wasserstein, 2),
+    "default, d = 256": (smooth_wasserstein, 256),
     "samples, d = 2": (samples, 2),
     "samples, d = 256": (samples, 256),
     "recipe, d = 2": (recipes.noisy, 2),

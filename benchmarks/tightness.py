@@ -1,45 +1,46 @@
-"""How far the flux bound is above a reference where it is loose, in the loss and in `measure`."""
+"""The loss and `measure` on clouds that fill their space, against a long run of the grid."""
 
-import numpy as np
 import torch
 
 from smooth_ot import measure, smooth_wasserstein
-from tests import cases
 
-REFERENCE_DRAWS = 12
-
-
-def in_the_plane():
-    for name in cases.ROTATIONAL:
-        case = cases.load(name)
-        yield name, case.x, case.y, case.sigma, case.truth.value
+CALLS = 8
 
 
-def sparse():
-    """In these dimensions the reference is itself a little high."""
-    for n, dim, sigma in ((64, 3, 0.1), (16, 4, 0.25), (12, 5, 0.4)):
-        x, y = torch.rand(2, n, dim)
-        reference = smooth_wasserstein(x, y, sigma, estimator="samples", draws=REFERENCE_DRAWS)
-        yield f"{n} points, d = {dim}, σ = {sigma}", x, y, sigma, reference.item()
+def turned(points, angle):
+    turn = torch.zeros(points.shape[1], points.shape[1])
+    turn[0, 1], turn[1, 0] = angle, -angle
+    return points @ turn.matrix_exp()
 
 
-def equal_means():
-    """At a large sigma, the gap G between the covariances bounds it by E|G Z| / (2 sigma)."""
-    for dim, sigma in ((32, 30), (64, 30)):
-        x, y = (cloud - cloud.mean(0) for cloud in torch.randn(2, 256, dim))
-        gap = (x.T @ x - y.T @ y) / len(x)
-        reference = (torch.randn(20_000, dim) @ gap).norm(dim=1).mean().item() / (2 * sigma)
-        yield f"equal means, d = {dim}, σ = {sigma}", x, y, sigma, reference
+def cases():
+    for dim, sigma in ((2, 0.05), (3, 0.1), (4, 0.2), (5, 0.3)):
+        x, y = torch.rand(2, 256, dim)
+        yield f"two samples, d = {dim}", x, y, sigma
+        yield f"jittered copy, d = {dim}", x, x + sigma / 10 * torch.randn_like(x), sigma
+        round_cloud = torch.nn.functional.normalize(torch.randn(256, dim), dim=1) / 2
+        yield f"turned sphere, d = {dim}", round_cloud, turned(round_cloud, 0.1), sigma
 
 
 def main():
     torch.manual_seed(0)
-    print("| Case | The loss | `measure` | Its `low` |\n|---|---:|---:|---:|")
-    for name, x, y, sigma, reference in (*in_the_plane(), *sparse(), *equal_means()):
-        loss = np.mean([smooth_wasserstein(x, y, sigma).item() for _ in range(100)])
+    print('| Case | σ | Default | `"flux"` | `measure`: low, high |\n|---|---:|---:|---:|---:|')
+    for name, x, y, sigma in cases():
         found = measure(x, y, sigma)
-        excess = (f"{value / reference - 1:+.1%}" for value in (loss, found.value, found.low))
-        print(f"| {name} | {' | '.join(excess)} |", flush=True)
+        means = (
+            sum(smooth_wasserstein(x, y, sigma, estimator=it).item() for _ in range(CALLS)) / CALLS
+            for it in ("auto", "flux")
+        )
+        auto, flux, low, high = (f"{it / found.value - 1:+.1%}" for it in (*means, *found[2:]))
+        print(f"| {name} | {sigma} | {auto} | {flux} | {low}, {high} |", flush=True)
+
+    print("\nEqual means at σ = 30, against E|G Z| / 2σ for the gap G between the covariances\n")
+    for dim in (32, 64):
+        x, y = (cloud - cloud.mean(0) for cloud in torch.randn(2, 256, dim))
+        gap = (x.T @ x - y.T @ y) / len(x)
+        reference = (torch.randn(20_000, dim) @ gap).norm(dim=1).mean().item() / (2 * 30)
+        value, _, low, high = (f"{it / reference - 1:+.1%}" for it in measure(x, y, 30))
+        print(f"d = {dim}: value {value}, low {low}, high {high}")
 
 
 if __name__ == "__main__":
