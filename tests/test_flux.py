@@ -83,8 +83,21 @@ def test_a_common_cloud_in_other_dimensions_changes_nothing():
     assert value.item() == pytest.approx(case.truth.value, rel=0.1)
 
 
-def test_clouds_of_full_rank_keep_their_flow_in_many_dimensions(shares):
-    """Two far blocks move in opposite ways. The anchors alone would lose much of that flow."""
+def test_the_projection_keeps_a_true_flow_of_full_rank(shares):
+    """A shell grows. With the anchors' functions alone, the value falls below a critic's score."""
+    directions = torch.nn.functional.normalize(torch.randn(256, 64), dim=1)
+    x, y, noise = 3 * directions, 3.2 * directions, torch.randn(32, 256, 64)
+
+    def critic(z):
+        """A soft maximum of unit slopes is 1-Lipschitz."""
+        return 0.3 * (z @ directions.T / 0.3).logsumexp(-1).mean()
+
+    value = mean_of(lambda: flux(x, y, 1.0))
+    assert shares == [1]
+    assert critic(y + noise) - critic(x + noise) < value < 0.75 * 0.2
+
+
+def test_far_blocks_that_move_in_opposite_ways(shares):
     x, steps = torch.randn(256, 64), torch.zeros(256, 64)
     x[:128, 0] += 100
     steps[:128, 1], steps[128:, 1] = 1, -1

@@ -45,7 +45,7 @@ class _Vectors(NamedTuple):
 
 
 def fit_rises(graph: Graph, triton: bool) -> Tensor:
-    """Return the u with the least sum weight (u_point - u_partner - rise)^2 + ridge sum mass u^2."""
+    """Minimise sum weight (u_point - u_partner - rise)^2 + ridge sum mass u^2."""
     masses = graph.masses
     vectors = _Vectors(*masses.new_zeros(len(_Vectors._fields), *masses.shape))
     _conjugate_gradients(triton, len(masses), graph.size * PARTNERS, graph, vectors)
