@@ -43,7 +43,7 @@ def row_total(values: Pointer, problem: int, size: int) -> float:
     for start in range(0, size, BLOCK):
         j = block(problem, size, start)
         result += total(load(values, j), j)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 @helper
@@ -55,7 +55,7 @@ def accumulate(values: Pointer, out: Pointer, problem: int, size: int) -> float:
         terms = load(values, j)
         store(out, j, passed + running_total(terms, j))
         passed += total(terms, j)
-    return passed  # type: ignore[no-any-return]
+    return passed
 
 
 @helper

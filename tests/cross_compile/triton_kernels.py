@@ -84,6 +84,8 @@ smooth_wasserstein(x.requires_grad_(), y, 0.1)
 smooth_wasserstein(x, y, 0.1, estimator="samples", tol=0.1)
 smooth_wasserstein(x[:, :2], y[:, :2], 0.1)
 smooth_wasserstein(x[:, 0], y[:, 0], 0.1)
-smooth_wasserstein(x, x + y / 99, 0.5, x_weights=torch.rand(30, requires_grad=True))
+near, weights = x + y / 99 - y.mean(0) / 99, torch.ones(30, requires_grad=True)
+near[0] += 50
+smooth_wasserstein(x, near, 0.5, x_weights=weights)
 missed = {it for it in gc.get_objects() if type(it) is program} - programs_run
 assert not missed, [it.body.__name__ for it in missed]

@@ -14,7 +14,7 @@ Here a block is one point, and LLVM vectorises the loop. On a GPU it is a point 
 """
 
 import math
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ BLOCK = 1
 Pointer = Any  # a tensor, as compiled code sees it
 Block = Any  # which of its entries
 Values = Any  # a number for each of them, or one for all
+Number = TypeVar("Number", int, float)
 
 _NODES = np.polynomial.chebyshev.chebpts1(12) / 2
 _EXP2_COEFFICIENTS = tuple(np.linalg.solve(np.vander(_NODES), np.exp2(_NODES)).tolist())
@@ -82,12 +83,12 @@ def write(target: Pointer, index: int, value: Any) -> None:
 
 
 @helper
-def total(values: Values, j: Block) -> Any:
+def total(values: float, j: Block) -> float:
     return values
 
 
 @helper
-def largest(values: Values, j: Block) -> Any:
+def largest(values: float, j: Block) -> float:
     return values
 
 
@@ -98,7 +99,7 @@ def running_total(values: Values, j: Block) -> Values:
 
 
 @helper
-def real(values: Values) -> Values:
+def real(values: Values) -> float:
     return np.float64(values)
 
 
@@ -109,18 +110,18 @@ def integer(values: Values) -> Values:
 
 
 @helper
-def where(condition: Values, first: Values, second: Values) -> Values:
+def where(condition: Values, first: Number, second: Number) -> Number:
     return first if condition else second
 
 
 @helper
-def maximum(first: Values, second: Values) -> Values:
+def maximum(first: Number, second: Number) -> Number:
     """If either is NaN, this and `minimum` return `second`."""
     return first if first > second else second
 
 
 @helper
-def minimum(first: Values, second: Values) -> Values:
+def minimum(first: Number, second: Number) -> Number:
     return first if first < second else second
 
 
@@ -130,22 +131,22 @@ def absolute(values: Values) -> Values:
 
 
 @helper
-def floor(values: Values) -> Values:
-    return np.floor(values)
+def floor(values: Values) -> float:
+    return np.floor(values)  # type: ignore[no-any-return]
 
 
 @helper
-def sqrt(values: Values) -> Values:
+def sqrt(values: Values) -> float:
     return math.sqrt(values)
 
 
 @helper
-def log(values: Values) -> Values:
-    return np.log(values)
+def log(values: Values) -> float:
+    return np.log(values)  # type: ignore[no-any-return]
 
 
 @helper
-def exp(values: Values) -> Values:
+def exp(values: Values) -> float:
     """A polynomial times a power of 2, because a call to the C library would not vectorise."""
     power = minimum(1020.0, maximum(-1020.0, values / math.log(2)))
     whole, result = np.rint(power), 0.0

@@ -56,10 +56,10 @@ class Bracket:
 
     def at(self, sigma: float) -> Measurement:
         request = replace(self._request, sigma=torch.full_like(self._request.sigma, sigma))
-        low, value, high = self._projections.bounds(request)
+        low, on_axes, high = self._projections.bounds(request)
         low = max(low, norms(self._problem.mean_gap(torch.float64)).item())
-        if high <= (1 + NARROW) * low:
-            return Measurement(min(max(value, low), high), 0.0, min(low, high), high)
+        if on_axes is not None and high <= (1 + NARROW) * low:
+            return Measurement(min(max(on_axes, low), high), 0.0, min(low, high), high)
         plan = self._plan
         if plan.cost <= plan.problem.scales.resolution:
             return Measurement(0.0, 0.0, 0.0, 0.0)
@@ -68,6 +68,8 @@ class Bracket:
         if low < (1 - request.tol) * value:
             low = max(low, self._critic_bound(sigma, value))
         high = min(high, max(value, low, upper) * (1 + request.tol))
+        if on_axes is not None:
+            value, error = on_axes, 0.0
         return Measurement(min(max(value, low), high), error, min(low, high), high)
 
     def _by_flux(self, request: Request) -> tuple[float, float, float]:

@@ -20,6 +20,9 @@ from .line import line
 FLAT = 1e-5
 # Where the data have more axes, a grid gives only a lower bound, and must be cheap.
 PARTIAL_AXES = 3
+PARTIAL = grid.MEASURING._replace(cheap_cells=1e4, allowances={2: 2e7, 3: 2e7})
+# The projected value stands if the other axes could add no more than this share to it.
+LEFT_OUT = 0.01
 # Several times the largest error that the line's quadrature has shown for Gaussian noise.
 LINE_ERROR = 1e-3
 
@@ -28,23 +31,23 @@ class Projections:
     def __init__(self, problem: Transport):
         self._problem = problem
 
-    def bounds(self, request: Request) -> tuple[float, float, float]:
-        """Return a lower bound, the projected clouds' value, and an upper bound."""
+    def bounds(self, request: Request) -> tuple[float, float | None, float]:
+        """Return a lower bound, the value if the axes hold all of it, and an upper bound."""
         if request.noise != "gaussian":
-            return 0.0, 0.0, math.inf
+            return 0.0, None, math.inf
         problem, (centred, axes) = self._problem, self._axes
         rank = axes.shape[1]
         first = rank if rank <= grid.MAX_DIM else PARTIAL_AXES
         for count in [first, *range(min(first - 1, PARTIAL_AXES), 0, -1)] if request.sigma else [1]:
             flat = centred @ axes[:, :count]
             x, y = flat.tensor_split([problem.x.shape[1]], 1)
-            if found := _bounds(Clouds(x, y, problem.a, problem.b), request):
+            if found := _bounds(Clouds(x, y, problem.a, problem.b), request, count == rank):
                 break
         assert found  # the line takes any clouds
         moved = 0.0
         if count < centred.shape[2]:
             moved = dot(problem.weights, norms(centred - flat @ axes[:, :count].T)).item()
-        return found[0], found[1], found[2] + moved
+        return found[0], found[1] if moved <= LEFT_OUT * found[1] else None, found[2] + moved
 
     @cached_property
     def _axes(self) -> tuple[Tensor, Tensor]:
@@ -55,10 +58,10 @@ class Projections:
         return centred, axes[: max(1, int((sizes > FLAT * sizes[0]).sum()))].T
 
 
-def _bounds(clouds: Clouds, request: Request) -> tuple[float, ...] | None:
+def _bounds(clouds: Clouds, request: Request, whole: bool) -> tuple[float, ...] | None:
     if clouds.x.shape[2] == 1:
         value = line(clouds, request).value.item()
         error = LINE_ERROR * value if request.sigma else 0.0
         return value - error, value, value + error
-    layout = grid.layout(clouds, request, grid.MEASURING)
+    layout = grid.layout(clouds, request, grid.MEASURING if whole else PARTIAL)
     return layout and tuple(bound.item() for bound in grid.bounds(request, layout))

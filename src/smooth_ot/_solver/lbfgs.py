@@ -40,7 +40,7 @@ def inner(
             load(second, block(second_row, m, start)),
         )
         result += total(load(given.b, j) * one * other, j)
-    return result  # type: ignore[no-any-return]
+    return result
 
 
 @helper
@@ -64,7 +64,7 @@ def remember(state: State, problem: int) -> float:
         store(history.falls, past, fall)
         curvature += total(load(given.b, j) * step * fall, j)
     write(history.curvatures, row, curvature)
-    return curvature  # type: ignore[no-any-return]
+    return curvature
 
 
 @helper

@@ -69,4 +69,4 @@ def _price(
         j = block(problem, size, start)
         log_ratio = log_factor - load(potential, j) / reach
         entropy += total(load(weights, j) * (log_ratio * exp(log_ratio) - expm1(log_ratio)), j)
-    return where(entropy > 0, reach * entropy, 0.0)  # type: ignore[no-any-return]
+    return where(entropy > 0, reach * entropy, 0.0)

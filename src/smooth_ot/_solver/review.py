@@ -119,7 +119,7 @@ def _debiased_scale(state: State, problem: int) -> float:
     value = maximum(read(scalars.dual, problem) - read(state.goal.self_terms, problem), 0.0)
     length = minimum(read(scalars.eps, problem), read(scales.radius, problem))
     quadratic = where(state.problem.squared, 0.0, sqrt(value * read(scales.mass, problem) * length))
-    return minimum(maximum(value, quadratic), read(scalars.cost, problem))  # type: ignore[no-any-return]
+    return minimum(maximum(value, quadratic), read(scalars.cost, problem))
 
 
 @helper
@@ -158,7 +158,7 @@ def _begin_round(
     write(counters.round_iters, problem, 0)
     write(counters.oldest, problem, 0)
     write(state.scalars.trust_radius, problem, MAX_STEP)
-    return where(state.goal.single & (too_fine | too_wide), NEEDS_FLOAT64, phase)  # type: ignore[no-any-return]
+    return where(state.goal.single & (too_fine | too_wide), NEEDS_FLOAT64, phase)
 
 
 @helper
@@ -168,7 +168,7 @@ def stage_tolerance(state: State, problem: int, eps: float, last: bool) -> float
     relative = length_of(state, eps) / read(state.problem.scales.radius, problem)
     coarse = maximum(minimum(COARSE_SLOPE * relative * relative, COARSE_TOL), tol / 2)
     careful = read(state.counters.attempt, problem) == CAREFUL
-    return where(last, tol, where(careful, CAREFUL_SHARE * tol, coarse))  # type: ignore[no-any-return]
+    return where(last, tol, where(careful, CAREFUL_SHARE * tol, coarse))
 
 
 @helper
@@ -189,4 +189,4 @@ def set_error_weights(
     for start in range(0, given.m, BLOCK):
         j = block(problem, given.m, start)
         store(weights, j, load(weights, j) * (attainable * margin))
-    return attainable * whole  # type: ignore[no-any-return]
+    return attainable * whole

@@ -47,12 +47,12 @@ WHOLE, MOVING, RESOLVED = range(MEASURED_BANDS)
 
 @helper
 def cost_of(state: State, length: float) -> float:
-    return where(state.problem.squared, length * length / 2, length)  # type: ignore[no-any-return]
+    return where(state.problem.squared, length * length / 2, length)
 
 
 @helper
 def length_of(state: State, cost: float) -> float:
-    return where(state.problem.squared, sqrt(2 * maximum(cost, 0.0)), cost)  # type: ignore[no-any-return]
+    return where(state.problem.squared, sqrt(2 * maximum(cost, 0.0)), cost)
 
 
 @helper
@@ -60,7 +60,7 @@ def first_eps(state: State, problem: int) -> float:
     scales, blur = state.problem.scales, read(state.goal.blur, problem)
     extent = maximum(read(scales.radius, problem), read(scales.extent, problem))
     eps = FIRST_EPS_PER_EXTENT * cost_of(state, extent)
-    return where(blur > 0, maximum(eps, blur), _round_down(state, problem, eps))  # type: ignore[no-any-return]
+    return where(blur > 0, maximum(eps, blur), _round_down(state, problem, eps))
 
 
 @helper
@@ -74,7 +74,7 @@ def shortcut_eps(state: State, problem: int) -> float:
     gap /= read(scales.mass, problem)
     near = gap < NEAR_COPY * read(scales.radius, problem)
     adaptive = where(near, _round_down(state, problem, gap / 4), 0.0)
-    return where(blur > 0, where(state.goal.warm, blur, 0.0), adaptive)  # type: ignore[no-any-return]
+    return where(blur > 0, where(state.goal.warm, blur, 0.0), adaptive)
 
 
 @helper
@@ -123,7 +123,7 @@ def measured_length(state: State, problem: int, band: int) -> float:
     for start in range(0, n, BLOCK):
         i, in_band = block(problem, n, start), block(problem * MEASURED_BANDS + band, n, start)
         length += total(load(state.rows.scaling, i) * load(state.exchange.lengths, in_band), i)
-    return length  # type: ignore[no-any-return]
+    return length
 
 
 @helper

@@ -52,7 +52,7 @@ def request_anchor(state: State, problem: int) -> int:
 @helper
 def take_anchor(state: State, problem: int) -> int:
     phase = _set_marginals(state, problem, real(0), real(0))
-    return where(is_unbalanced(state, problem), MATCHING_MASSES, phase)  # type: ignore[no-any-return]
+    return where(is_unbalanced(state, problem), MATCHING_MASSES, phase)
 
 
 @helper
@@ -67,7 +67,7 @@ def _set_marginals(state: State, problem: int, row_rate: float, column_rate: flo
     for start in range(0, m, BLOCK):
         j = block(problem, m, start)
         store(state.columns.target_marginal, j, exp(-column_rate * load(state.columns.g, j)))
-    return where(state.goal.symmetric, AVERAGING, STARTING)  # type: ignore[no-any-return]
+    return where(state.goal.symmetric, AVERAGING, STARTING)
 
 
 @helper
@@ -103,7 +103,7 @@ def _log_total(logs: Pointer, problem: int, size: int) -> float:
     for start in range(0, size, BLOCK):
         j = block(problem, size, start)
         terms += total(exp(load(logs, j) - top), j)
-    return top + log(terms)  # type: ignore[no-any-return]
+    return top + log(terms)
 
 
 @helper
@@ -144,4 +144,4 @@ def settle(state: State, problem: int) -> int:
     write(scalars.potential_mass, problem, potential_mass)
     write(scalars.dual, problem, dual + where(x_rate + y_rate > 0, eps * (given / 2 - mass), 0.0))
     set_measured_bands(state, problem)
-    return where(state.goal.measured, MEASURING, CONVERGED)  # type: ignore[no-any-return]
+    return where(state.goal.measured, MEASURING, CONVERGED)

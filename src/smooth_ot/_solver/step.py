@@ -84,7 +84,7 @@ def weighted_error(state: State, problem: int) -> float:
     for start in range(0, state.problem.m, BLOCK):
         j = block(problem, state.problem.m, start)
         error += total(load(columns.error_weights, j) * absolute(load(columns.gradient, j)), j)
-    return error  # type: ignore[no-any-return]
+    return error
 
 
 @helper
@@ -184,7 +184,7 @@ def _longest_step(state: State, problem: int) -> float:
     for start in range(0, state.problem.m, BLOCK):
         j = block(problem, state.problem.m, start)
         longest = maximum(longest, largest(absolute(load(state.columns.step, j)), j))
-    return longest  # type: ignore[no-any-return]
+    return longest
 
 
 @helper
@@ -209,4 +209,4 @@ def average(state: State, problem: int) -> int:
             store(columns.v, j, load(columns.v, j) + share * load(columns.step, j))
         write(state.counters.n_iters, problem, count + 1)
     _keep_sums(state, problem)
-    return where(unfinished, AVERAGING, SETTLING)  # type: ignore[no-any-return]
+    return where(unfinished, AVERAGING, SETTLING)

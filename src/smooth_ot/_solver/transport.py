@@ -205,4 +205,4 @@ def _median(signed: Pointer, distances: Pointer, problem: int, size: int, extent
             votes += total(where(load(signed, j) != 0, vote, 0.0), j)
         below = where(votes > 0, below + stride, below)
         stride /= 2
-    return extent * exp(below)  # type: ignore[no-any-return]
+    return extent * exp(below)

@@ -92,7 +92,7 @@ def _next_direction(problem: int, size: int, vectors: _Vectors, earlier: float) 
         j = block(problem, size, start)
         descent = load(vectors.residual, j) / maximum(load(vectors.diagonal, j), 1e-200)
         store(vectors.direction, j, descent + square / earlier * load(vectors.direction, j))
-    return square  # type: ignore[no-any-return]
+    return square
 
 
 @helper
@@ -114,4 +114,4 @@ def _multiply(problem: int, graph: Graph, vectors: _Vectors) -> float:
         scatter_add(vectors.product, point, k, flow)
         scatter_add(vectors.product, partner, k, -flow)
         curvature += total(flow * rise, k)
-    return curvature  # type: ignore[no-any-return]
+    return curvature

@@ -130,7 +130,7 @@ def _as_route(share: Tensor, findings: Findings, needs: list[int]) -> Route:
 
 @helper
 def _ramp(value: float, one_at: float, zero_at: float) -> float:
-    return minimum(maximum((value - zero_at) / (one_at - zero_at), 0.0), 1.0)  # type: ignore[no-any-return]
+    return minimum(maximum((value - zero_at) / (one_at - zero_at), 0.0), 1.0)
 
 
 @program
@@ -165,7 +165,7 @@ def _own_probes(cells: float, points: int) -> int:
     while (count < PROBES_PER_CELL * cells) & (count < MAX_OWN_PROBES):
         count *= 2
     even = points + points % 2  # probes come in pairs
-    return minimum(count, maximum(even, MIN_OWN_PROBES))  # type: ignore[no-any-return]
+    return minimum(count, maximum(even, MIN_OWN_PROBES))
 
 
 @helper
@@ -183,4 +183,4 @@ def _precision(sizes: _Sizes, problem: int, cost: float) -> int:
     square_error = where(double, DOUBLE, real(sizes.rounding)) * extent * extent
     bits = where(spread_out, PARTICLES_IN_FLOAT64, 0) | where(double, WIDE_IN_FLOAT64, 0)
     bits |= where(square_error > minimum(allowed, SQUARE_ERROR), DIFFERENCES, 0)
-    return bits | where(2 * extent < FAR, 0, FAR_SEGMENTS)  # type: ignore[no-any-return]
+    return bits | where(2 * extent < FAR, 0, FAR_SEGMENTS)

@@ -79,7 +79,7 @@ def fill_survey(
 
 @helper
 def mean_gap(survey: Survey, problem: int) -> float:
-    return sqrt(row_total(survey.squared_gap, problem, survey.tasks))  # type: ignore[no-any-return]
+    return sqrt(row_total(survey.squared_gap, problem, survey.tasks))
 
 
 @program
@@ -102,7 +102,7 @@ def _mean(cloud: _Cloud, problem: int, axis: int) -> float:
     for start in range(0, cloud.size, BLOCK):
         j, point = block(problem, cloud.size, start), problem * cloud.size + indices(start)
         mean += total(load(cloud.weights, j) * gather(cloud.points, point * cloud.dim + axis, j), j)
-    return mean  # type: ignore[no-any-return]
+    return mean
 
 
 @program
@@ -134,7 +134,7 @@ def _count_in(cloud: _Cloud, task: int, sigma: float, first: int, survey: Survey
         cell = where(weight > 0, weight / density, 0.0)
         write(survey.cells, first + index, cell)
         overlap += cell * from_others
-    return overlap  # type: ignore[no-any-return]
+    return overlap
 
 
 @helper

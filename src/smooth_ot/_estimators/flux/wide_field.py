@@ -204,7 +204,7 @@ def _median_speed(sums: _Sums, first: int) -> float:
             votes += total(where(_speeds(sums, first + indices(start), j) > level, 1.0, -1.0), j)
         below = where(votes > 0, below + stride, below)
         stride /= 2
-    return exp(below)  # type: ignore[no-any-return]
+    return exp(below)
 
 
 @program
