@@ -1,4 +1,4 @@
-"""Errors against true values and gradients, for the default, for samples and for the obvious recipe."""
+"""Errors against true values and gradients, for two estimators and for the obvious recipe."""
 
 import argparse
 from functools import partial

@@ -17,7 +17,8 @@ from numba.extending import lower_builtin, models, register_model, type_callable
 
 from .launch import helper
 
-WIDTH = 32
+# The usual number of lanes, and a narrow one for the grid, whose rows are short.
+WIDTH, NARROW = 32, 8
 Array = npt.NDArray[Any]
 Lanes = Any  # exists only in compiled code
 DROPPED_BITS = 14
@@ -27,16 +28,16 @@ _FLOATS, _WORDS, _SHORTS = (
 
 
 class _LanesType(types.Type):
-    def __init__(self, dtype: Any):
-        self.dtype = dtype
-        super().__init__(f"Lanes({dtype})")
+    def __init__(self, dtype: Any, width: int = WIDTH):
+        self.dtype, self.width = dtype, width
+        super().__init__(f"Lanes({dtype}, {width})")
 
 
 @register_model(_LanesType)
 class _LanesModel(models.PrimitiveModel):
     def __init__(self, manager: Any, lanes: _LanesType):
         element = manager.lookup(lanes.dtype).get_value_type()
-        super().__init__(manager, lanes, ir.VectorType(element, WIDTH))  # type: ignore[no-untyped-call]
+        super().__init__(manager, lanes, ir.VectorType(element, lanes.width))  # type: ignore[no-untyped-call]
 
 
 def _define(key: Any, count: int, result: Callable[..., Any], emit: Callable[..., Any]) -> None:
@@ -73,7 +74,7 @@ def _broadcast(context: Any, builder: Any, value: Any, given: Any, lanes: Any) -
         return value
     vector, number = context.get_value_type(lanes), context.cast(builder, value, given, lanes.dtype)
     first = builder.insert_element(vector(ir.Undefined), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), WIDTH)(None))
+    return builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), lanes.width)(None))
 
 
 def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[Any]:
@@ -83,7 +84,7 @@ def _operands(context: Any, builder: Any, signature: Any, values: Any) -> list[A
 
 
 def _llvm(builder: Any, name: str, result: Any, *inputs: Any, **flags: Any) -> Any:
-    suffix = f"v{WIDTH}{inputs[-1].type.element.intrinsic_name}"
+    suffix = f"v{inputs[-1].type.count}{inputs[-1].type.element.intrinsic_name}"
     declared = ir.FunctionType(result, [value.type for value in inputs])
     function = cgutils.get_or_insert_function(builder.module, declared, f"llvm.{name}.{suffix}")
     return builder.call(function, inputs, **flags)
@@ -98,25 +99,46 @@ for _name, _instruction in {"add": "fadd", "sub": "fsub", "mul": "fmul", "truedi
         _define(getattr(operator, _prefix + _name), 2, _first_lanes, _arithmetic(_instruction))
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    array = signature.args[0]
-    data = context.make_array(array)(context, builder, values[0]).data
-    vector = context.get_value_type(_LanesType(array.dtype))
-    row = context.cast(builder, values[1], signature.args[1], types.intp)
-    return builder.gep(builder.bitcast(data, vector.as_pointer()), [row])
+def _address(context: Any, builder: Any, signature: Any, values: Any, width: int, step: int) -> Any:
+    """The first two arguments are an array or a pointer, and an index in `step`s of numbers."""
+    memory, start = signature.args[0], values[0]
+    if isinstance(memory, types.Array):
+        start = context.make_array(memory)(context, builder, start).data
+    index = context.cast(builder, values[1], signature.args[1], types.intp)
+    first = builder.gep(start, [builder.mul(index, index.type(step))])
+    return builder.bitcast(
+        first, context.get_value_type(_LanesType(memory.dtype, width)).as_pointer()
+    )
 
 
 @_builtin(2, lambda panel, row: _LanesType(panel.dtype))
 def load(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """load(panel, row): the lanes that start `row` times WIDTH numbers into a contiguous array."""
-    return builder.load(_address(context, builder, signature, values), align=2)
+    return builder.load(_address(context, builder, signature, values, WIDTH, WIDTH), align=2)
 
 
 @_builtin(3, lambda panel, row, lanes: types.none if lanes.dtype == panel.dtype else None)
 def store(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """store(panel, row, lanes)."""
-    builder.store(values[2], _address(context, builder, signature, values), align=2)
+    builder.store(values[2], _address(context, builder, signature, values, WIDTH, WIDTH), align=2)
     return context.get_dummy_value()
+
+
+@_builtin(2, lambda source, index: _LanesType(source.dtype, NARROW))
+def load_narrow(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """load_narrow(source, index): NARROW numbers, from any place in an array or a tensor."""
+    return builder.load(_address(context, builder, signature, values, NARROW, 1), align=4)
+
+
+@_builtin(3, lambda target, index, lanes: types.none if lanes.dtype == target.dtype else None)
+def store_narrow(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    builder.store(values[2], _address(context, builder, signature, values, NARROW, 1), align=4)
+    return context.get_dummy_value()
+
+
+@_builtin(2, lambda like, number: _LanesType(like.dtype, NARROW))
+def full_narrow(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return full(context, builder, signature, values)
 
 
 @_builtin(1, lambda lanes: _LanesType(types.uint16))

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from ..._compiled import helper
+from ..._compiled.lanes import NARROW, full_narrow, lane, load_narrow, store_narrow, total
 from ..._compiled.primitives import Pointer, Values
-from .vectors import LANES, lane, load, multiply_add, repeat, store, total
 
 TRITON_TWIN = "smooth_ot._estimators.grid.blocks"
 # The nodes that a point reaches along each axis: the order of the B-spline, and one vector.
-ORDER = LANES
+ORDER = NARROW
 
 
 @helper
@@ -36,8 +36,8 @@ def apply_along(
     size, stride, first, stop, matrix, transpose = fibres
     along_rows = stride == 1
     # The right factor's columns are copied, as their stride may map them to few sets of the cache.
-    panel = np.empty(size * LANES, np.float32)
-    for column in range(0 if along_rows else first, size if along_rows else stop, LANES):
+    panel = np.empty(size * NARROW, np.float32)
+    for column in range(0 if along_rows else first, size if along_rows else stop, NARROW):
         if along_rows:  # fibres times the transpose
             left, left_at, rows = fields, source + first * size, stop - first
             right, right_at, step = matrices, transpose + column, size
@@ -48,31 +48,31 @@ def apply_along(
             right, right_at, step = fields, source + start, stride
             out = target + start
         for k in range(size):
-            store(panel, k * LANES, load(right, right_at + k * step))
+            store_narrow(panel, k * NARROW, load_narrow(right, right_at + k * step))
         for row in range(0, rows, 8):
             last = min(7, rows - row - 1)
             sums = _eight_rows(left, left_at + row * size, last, size, panel)
             for index in range(last + 1):
                 at, result = out + (row + index) * step, sums[index]
                 if add:
-                    result = multiply_add(repeat(result, 1), load(fields, at), result)
-                store(fields, at, result)
+                    result += load_narrow(fields, at)
+                store_narrow(fields, at, result)
 
 
 @helper
 def _eight_rows(left: Pointer, at: int, last: int, size: int, panel: Any) -> Any:
     """Return 8 rows times the panel. Eight sums hide the latency of the multiplications."""
-    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = repeat(left, 0)
+    s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = full_narrow(left, 0)
     for k in range(size):
-        vector = load(panel, k * LANES)
-        s0 = multiply_add(repeat(left, left[at + k]), vector, s0)
-        s1 = multiply_add(repeat(left, left[at + min(1, last) * size + k]), vector, s1)
-        s2 = multiply_add(repeat(left, left[at + min(2, last) * size + k]), vector, s2)
-        s3 = multiply_add(repeat(left, left[at + min(3, last) * size + k]), vector, s3)
-        s4 = multiply_add(repeat(left, left[at + min(4, last) * size + k]), vector, s4)
-        s5 = multiply_add(repeat(left, left[at + min(5, last) * size + k]), vector, s5)
-        s6 = multiply_add(repeat(left, left[at + min(6, last) * size + k]), vector, s6)
-        s7 = multiply_add(repeat(left, left[at + min(7, last) * size + k]), vector, s7)
+        vector = load_narrow(panel, k * NARROW)
+        s0 += left[at + k] * vector
+        s1 += left[at + min(1, last) * size + k] * vector
+        s2 += left[at + min(2, last) * size + k] * vector
+        s3 += left[at + min(3, last) * size + k] * vector
+        s4 += left[at + min(4, last) * size + k] * vector
+        s5 += left[at + min(5, last) * size + k] * vector
+        s6 += left[at + min(6, last) * size + k] * vector
+        s7 += left[at + min(7, last) * size + k] * vector
     return s0, s1, s2, s3, s4, s5, s6, s7
 
 
@@ -83,12 +83,10 @@ def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer)
     for point in range(first, stop):
         corner, column, row = _stencil(stencils, problem, point, -1, weights[point], layers)
         for layer in range(len(layers)):
-            masses = multiply_add(repeat(row, layers[layer]), row, repeat(row, 0))
+            masses = layers[layer] * row
             for k in range(ORDER):
                 at = corner + offsets[layer] + k * step
-                store(
-                    field, at, multiply_add(repeat(row, lane(column, k)), masses, load(field, at))
-                )
+                store_narrow(field, at, load_narrow(field, at) + lane(column, k) * masses)
 
 
 @helper
@@ -98,7 +96,7 @@ def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: A
     `out` holds a pointer, and how many numbers it takes for a point. The axis −1 is the value.
     """
     (offsets, layers, step), field = _layers(stencils, problem), stencils.field
-    (target, axes), zero = out, repeat(field, 0)
+    (target, axes), zero = out, full_narrow(field, 0)
     for point in range(first, stop):
         for index in range(axes):
             corner, column, row = _stencil(stencils, problem, point, axis + index, 1.0, layers)
@@ -106,10 +104,10 @@ def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: A
             for layer in range(len(layers)):
                 plane = zero
                 for k in range(ORDER):
-                    values = load(field, corner + offsets[layer] + k * step)
-                    plane = multiply_add(repeat(row, lane(column, k)), values, plane)
-                sums = multiply_add(repeat(row, layers[layer]), plane, sums)
-            target[point * axes + index] = total(multiply_add(sums, row, zero))
+                    values = load_narrow(field, corner + offsets[layer] + k * step)
+                    plane += lane(column, k) * values
+                sums += layers[layer] * plane
+            target[point * axes + index] = total(sums * row)
 
 
 @helper
@@ -134,20 +132,20 @@ def _stencil(
 ) -> Any:
     """Fill in a point's layers. Return its first node, and its last two axes' shares."""
     layers[0], count, corner = weight, 1, 0
-    zero = repeat(stencils.table, 0)
-    column = row = repeat(zero, 1 / ORDER)
+    zero = full_narrow(stencils.table, 0)
+    column = row = full_narrow(zero, 1 / ORDER)
     for axis in range(stencils.dim):
         if axis > 1:
             for index in range(count - 1, -1, -1):
-                store(
-                    layers, index * ORDER, multiply_add(repeat(zero, layers[index]), column, zero)
-                )
+                store_narrow(layers, index * ORDER, layers[index] * column)
             count *= ORDER
         size = stencils.sizes[problem * stencils.dim + axis]
         place = stencils.places[point * stencils.dim + axis] - (ORDER // 2 - 1)
         node = max(0, min(int(place), size - ORDER))
         corner, column, row = corner * size + node, row, zero
         for power in range(ORDER):
-            coefficients = load(stencils.table, ((axis == derivative) * ORDER + power) * ORDER)
-            row = multiply_add(row, repeat(zero, place - node), coefficients)
+            coefficients = load_narrow(
+                stencils.table, ((axis == derivative) * ORDER + power) * ORDER
+            )
+            row = row * (place - node) + coefficients
     return problem * stencils.cells + corner, column, row

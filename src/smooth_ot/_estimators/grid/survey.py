@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..._compiled import helper, program
+from ..._compiled.lanes import NARROW
 from ..._compiled.primitives import (
     BLOCK,
     Pointer,
@@ -31,7 +32,6 @@ from ..._compiled.primitives import (
 )
 from ..common import Request
 from .splines import REACH
-from .vectors import LANES
 
 EPSILON = torch.finfo(torch.float64).eps
 # About a gigabyte, for the fields and for the matrices.
@@ -139,7 +139,7 @@ def _survey(problem: int, cloud: _Cloud, sigmas: Pointer, rules: Rules, found: S
     for axis in range(cloud.dim):
         extent = read(found.extents, axes + axis)
         size = floor(extent / spacing + 2 * maximum(margin / spacing, real(REACH))) + 1
-        size = where(axis == cloud.dim - 1, floor((size + LANES - 1) / LANES) * LANES, size)
+        size = where(axis == cloud.dim - 1, floor((size + NARROW - 1) / NARROW) * NARROW, size)
         write(found.sizes, axes + axis, integer(size))
         middle = read(found.offset, axes + axis) / (spacing * sigma)
         write(found.offset, axes + axis, (size - 1) / 2 - middle)
