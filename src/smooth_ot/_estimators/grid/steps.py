@@ -7,6 +7,7 @@ on fibres, which run along it. So the tasks that share a problem meet only betwe
 from typing import NamedTuple
 
 from ..._compiled import helper, program
+from ..._compiled.lanes import NARROW
 from ..._compiled.primitives import (
     BLOCK,
     Pointer,
@@ -37,7 +38,6 @@ from .basis import (
     TO_WAVES,
 )
 from .loops import apply_along, single
-from .vectors import LANES
 
 # Near the limit of 2, where the iterations stop contracting. At 1.9 the critic oscillates.
 RELAXATION = 1.7
@@ -167,11 +167,11 @@ def _apply(
     state: State, task: _Task, axis: int, kind: int, target: int, source: int, add: bool
 ) -> None:
     """Apply a matrix along one axis, to the task's fibres of the first axis or to its slabs."""
-    size, vectors = _size(state, task.problem, axis), task.slab // LANES
-    first = where(axis == 0, vectors * task.part // state.parts * LANES, task.first // size)
+    size, vectors = _size(state, task.problem, axis), task.slab // NARROW
+    first = where(axis == 0, vectors * task.part // state.parts * NARROW, task.first // size)
     stop = where(
         axis == 0,
-        vectors * (task.part + 1) // state.parts * LANES,
+        vectors * (task.part + 1) // state.parts * NARROW,
         (task.first + task.cells) // size,
     )
     own, area = (task.problem * state.dim + axis) * KINDS, state.side * state.side
