@@ -9,12 +9,37 @@ from hypothesis import settings
 from smooth_ot import sinkhorn_divergence, smooth_wasserstein
 from smooth_ot._backends import protocol
 from smooth_ot._backends import torch as torch_backend
+from smooth_ot._estimators.flux import field, particles
+from smooth_ot._estimators.samples import pooling
 
 settings.register_profile("quick", max_examples=25, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 torch.set_num_threads(1)  # the test processes run side by side
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_the_compiling(worker_id):
+    """Each of two workers compiles a half, and later finds the other half in numba's cache."""
+    x, y = torch.rand(2, 20, 8, dtype=torch.float64 if worker_id == "gw1" else torch.float32)
+    if worker_id == "gw1":
+        for dim in (1, 2):
+            smooth_wasserstein(x[:, :dim].float().requires_grad_(), y[:, :dim].float(), 0.3)
+    if worker_id in ("gw0", "gw1"):
+        sinkhorn_divergence(
+            x.requires_grad_(), y, 0.3, backend="torch" if worker_id == "gw0" else "auto"
+        )
+        smooth_wasserstein(x, y, 0.01)
+
+
+@pytest.fixture
+def few_draws(monkeypatch):
+    """Triton's interpreter is slow. Fewer particles and probes take the same launches."""
+    monkeypatch.setattr(particles, "SPARE", ((1.0, 16), (0.25, 8)))
+    monkeypatch.setattr(pooling, "MIN_EXTRA", 8)
+    monkeypatch.setattr(field, "VALUE_PROBES", 2 * field.PILOT_PROBES)
+    monkeypatch.setattr(field, "MIN_GRADIENT_PROBES", 16)
 
 
 @pytest.fixture(autouse=True)

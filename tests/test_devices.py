@@ -34,7 +34,7 @@ MAX_LAUNCHES, MAX_WAITS, MAX_NUMBERS_READ = 200, 4, 200
 
 
 @pytest.fixture
-def gpu(monkeypatch):
+def gpu(monkeypatch, few_draws):
     if HAS_CUDA:
         pytest.skip("the simulated device needs Triton's interpreter")
     monkeypatch.setattr(devices, "_trusts_triton", lambda device: True)

@@ -11,10 +11,15 @@ from matplotlib.image import imread
 from .helpers import ROOT, output_of, start_python
 
 
-def test_the_demo_writes_its_picture_and_has_the_same_losses_on_triton(tmp_path):
+@pytest.mark.usefixtures("few_draws")
+def test_the_demo_writes_its_picture_and_has_the_same_losses_on_triton(
+    tmp_path, monkeypatch, capsys
+):
     def losses(backend):
-        options = "--steps", 2, "--batch", 12, "--backend", backend
-        output = output_of(start_python(ROOT / "examples/digits.py", *options, cwd=tmp_path))
+        options = f"--steps 3 --batch 12 --backend {backend} --output".split()
+        monkeypatch.setattr("sys.argv", ["digits.py", *options, str(tmp_path / "digits.png")])
+        runpy.run_path(str(ROOT / "examples/digits.py"), run_name="__main__")
+        output = capsys.readouterr().out
         return [float(loss) for loss in re.search(r"from (\S+) to (\S+)\. ", output).groups()]
 
     expected = losses("numba")

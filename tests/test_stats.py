@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from scipy.stats import kstest, norm
+from scipy.stats import binom, kstest, norm
 
 from smooth_ot import smooth_wasserstein, stats
 
@@ -12,12 +12,12 @@ from .helpers import clouds, seeded
 
 @pytest.mark.parametrize("sigma", [0.3, [0.1, 1.0]])
 def test_p_values_are_uniform_for_one_law(sigma):
-    samples = torch.randn(120, 25, 3)
+    samples = torch.randn(160, 25, 3)
     ranks = [
         20 * stats.two_sample_test(one[:15], one[15:], sigma, n_resamples=19).pvalue
         for one in samples
     ]
-    assert kstest((ranks - np.random.default_rng(0).random(120)) / 20, "uniform").pvalue > 0.01
+    assert kstest((ranks - np.random.default_rng(0).random(160)) / 20, "uniform").pvalue > 0.01
 
 
 def test_a_difference_is_found_at_the_sigma_that_shows_it(capsys):
@@ -51,9 +51,13 @@ def test_the_ball_has_the_radius_of_the_true_quantile():
 
 
 def test_the_ball_holds_the_law_where_the_points_are_far_apart():
-    x, law = torch.randn(64, 30), torch.randn(3000, 30)
-    distance = smooth_wasserstein(x, law, 0.05).item()
-    assert distance < stats.confidence_radius(x, 0.05, n_resamples=49) < 1.3 * distance
+    samples, law = torch.randn(30, 64, 30), torch.randn(3000, 30)
+    ratios = [
+        stats.confidence_radius(x, 0.05, n_resamples=49) / smooth_wasserstein(x, law, 0.05).item()
+        for x in samples
+    ]
+    assert sum(ratio < 1 for ratio in ratios) <= binom.ppf(0.99, len(ratios), 0.05)
+    assert max(ratios) < 1.3
 
 
 @pytest.mark.parametrize("shift", [0.0, 3.0])

@@ -165,6 +165,10 @@ def _sampling_errors(name: str, sample: ArrayLike, sigma: float, resampler: Resa
     (halves,) = resampler.distances(points, (half, half), [sigma], count)
     (eighths,) = resampler.distances(points, (eighth, eighth), [sigma], RATE_RESAMPLES)
     ratio = max(eighths.mean() / halves.mean(), 1) if halves.any() else 1
+    # Two halves always make up the whole sample, so they hide how it varies as a whole. Two eighths
+    # are a quarter of it, drawn without replacement, and show 3 times that variance.
+    widening = max(eighths.std() / math.sqrt(3) / halves.std(), 1) if halves.std() else 1
+    halves = halves.mean() + widening * (halves - halves.mean())
     errors: Array = halves / 4 ** min(math.log(ratio, half / eighth), 1 / 2)
     return errors
 

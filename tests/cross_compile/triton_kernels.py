@@ -84,8 +84,10 @@ smooth_wasserstein(x.requires_grad_(), y, 0.1)
 smooth_wasserstein(x, y, 0.1, estimator="samples", tol=0.1)
 smooth_wasserstein(x[:, :2], y[:, :2], 0.1)
 smooth_wasserstein(x[:, 0], y[:, 0], 0.1)
-near, weights = x + y / 99 - y.mean(0) / 99, torch.ones(30, requires_grad=True)
-near[0] += 50
-smooth_wasserstein(x, near, 0.5, x_weights=weights)
+near, weights = (x + 0.01 * torch.randn_like(x)).detach(), torch.ones(30, requires_grad=True)
+near[0] += 3  # far enough for a far segment, but not to outweigh the other moves
+near[1] -= 3
+smooth_wasserstein(x, near, 0.3, x_weights=weights)
+smooth_wasserstein(torch.rand(30, 32, requires_grad=True), torch.rand(30, 32), 0.01)
 missed = {it for it in gc.get_objects() if type(it) is program} - programs_run
 assert not missed, [it.body.__name__ for it in missed]

@@ -51,7 +51,9 @@ class _Source(NamedTuple):
         """For each block of `rows`, start so many `tasks`, or one for each block of features."""
         problems, _, dim = self.clouds.x.shape
         wide = width > TENSOR_CORE and self.clouds.x.dtype == torch.float32
-        features = WIDE_FEATURES if wide else NARROW_FEATURES
+        # Computing both the costs and the gaps by products leaves few registers for features.
+        crowded = kernel is kernels.directions and self.kind == PRODUCTS
+        features = NARROW_FEATURES if not wide else TENSOR_CORE if crowded else WIDE_FEATURES
         grid = problems * triton.cdiv(rows, ROWS), max(tasks, triton.cdiv(width, features))
         tile = {"ROWS": ROWS, "COLUMNS": COLUMNS, "FEATURES": features}
         cost = {"COST": self.cost.kind, "SLOPE": self.cost.slope, "FLAT": self.cost.flat}

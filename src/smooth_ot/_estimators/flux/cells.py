@@ -12,7 +12,7 @@ from ..common import Clouds, Estimate, Estimator, Request, joined, select
 
 MAX_DIM, MIN_POINTS = 3, 8000
 # A cell's length is at most these shares of sigma, of the clouds' radius and of `reach`.
-PER_SIGMA, PER_RADIUS, PER_REACH = 1.0, 1 / 4, 1 / 10
+PER_SIGMA, PER_RADIUS, PER_REACH = 0.7, 1 / 4, 1 / 10
 # Cells along an axis, so that three such numbers fit one integer. Points beyond are not merged.
 SIDE = 2**20
 

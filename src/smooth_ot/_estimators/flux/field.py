@@ -56,14 +56,10 @@ FLOAT32_SIGMAS = 1000.0
 class Field:
     """Positions are in sigmas, around the problem's origin."""
 
-    def __init__(
-        self, plan: Plan, sigma: Tensor, draws: int, noise: Noise, too_wide: bool | None = None
-    ):
+    def __init__(self, plan: Plan, sigma: Tensor, draws: int, noise: Noise, in_float64: bool):
         problem, self._draws, self._noise = plan.problem, draws, noise
         self._backend, self._triton = problem.backend, problem.backend.triton
-        if too_wide is None:
-            too_wide = max((problem.scales.extent / sigma).view(-1).tolist()) > FLOAT32_SIGMAS
-        centred = problem.centred(torch.float64 if too_wide else plan.dtype)
+        centred = problem.centred(torch.float64 if in_float64 else plan.dtype)
         self.points = centred / sigma.to(centred.dtype)[..., None]
         self._particles = particles = draw_particles(plan, sigma, draws, noise, centred.dtype)
 

@@ -14,7 +14,7 @@ from .loops import ORDER
 
 # The weighted points that new mass may travel to. More would mend only second-order detours.
 ANCHORS = 256
-# In cells: the temperature of the soft minimum that stands for the least cost.
+# In cells, which are about a sigma long: the temperature of the soft minimum that stands for the least cost.
 SOFTNESS = 1e-3
 # Along each axis: a point's deposit, interpolated at that point. It falls to a fifth of this at
 # two cells' distance, and the solver's critic is good up to there.
@@ -44,13 +44,13 @@ def weights_gradients(
     anchors, values = places.take_along_dim(chosen[..., None], 1), values.gather(1, chosen)
 
     def gradient(own: slice, sign: int) -> Tensor:
-        costs = _cheapest(backend, sites[:, own], anchors, sign * values)
+        costs = cheapest(backend, sites[:, own], anchors, sign * values)
         return costs.lerp_(sign * solved[:, own], trust[:, own]).mul_(layout.cell)
 
     return gradient(slice(count), 1), gradient(slice(count, None), -1)
 
 
-def _cheapest(backend: Backend, sites: Tensor, anchors: Tensor, values: Tensor) -> Tensor:
+def cheapest(backend: Backend, sites: Tensor, anchors: Tensor, values: Tensor) -> Tensor:
     """Return the least of the distance to an anchor plus its value, for each site."""
     pairs = backend.pairs(sites / SOFTNESS, anchors / SOFTNESS, Cost(DISTANCE))
     return pairs.log_sum(values.double() / -SOFTNESS).mul_(-SOFTNESS)

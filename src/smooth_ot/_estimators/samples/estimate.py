@@ -104,9 +104,9 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
     in_a, in_b = in_weights[:, :size, 0], in_weights[:, size:, 1]
     if request.sites is not None:
         x_sites, y_sites = ((sites.double() - problem.origin) / sigma for sites in request.sites)
-        rate = request.sigma if problem.reach is None else 0
-        in_a = in_a.where(problem.a > 0, pool.extend(in_p, x_sites, rate))
-        in_b = in_b.where(problem.b > 0, pool.extend(in_q, y_sites, rate))
+        unit = request.sigma if problem.reach is None else None
+        in_a = in_a.where(problem.a > 0, pool.extend(in_p, x_sites, unit))
+        in_b = in_b.where(problem.b > 0, pool.extend(in_q, y_sites, unit))
     return Estimate(value, in_points[:, :size], in_points[:, size:], in_a, in_b, in_blur + in_sigma)
 
 

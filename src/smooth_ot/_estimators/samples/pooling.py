@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from ..._solver import Transport
 from ..._tensors import TINY, finite_log, flat_index, norms, take
+from ..grid.empty_bins import cheapest
 from ..noise import Noise
 from ..slots import allot_by_weight, new_slots
 
@@ -58,11 +59,17 @@ class Pool:
         pull_on_points = _pull(right, points, self.over_pool(_moments(left, noisy)))
         return self._totals * pull_on_points, weights_gradient, pull_on_noisy
 
-    def extend(self, critic: Tensor, sites: Tensor, slope: Tensor | float) -> Tensor:
-        """Average a critic (B, S) around any sites. Outside the pool, it rises at `slope`."""
+    def extend(self, critic: Tensor, sites: Tensor, sigma: Tensor | None) -> Tensor:
+        """Average a critic (B, S) around any sites.
+
+        With `sigma`, mass at a site outside the pool goes straight to where it costs least.
+        """
         values = torch.cat([critic[..., None], self.noisy], 2)
         means = self._backend.pairs(sites, self.noisy, self._law).mean(self._log_importance, values)
-        return means[..., 0] + slope * norms(sites - means[..., 1:])
+        if sigma is None:
+            return means[..., 0]
+        straight = sigma * cheapest(self._backend, sites, self.noisy, critic / sigma)
+        return straight.where(norms(sites - means[..., 1:]) > 1, means[..., 0])
 
     def _over_points(self, values: Tensor) -> Tensor:
         return self._to_pool.mean(self._log_counts, values)
