@@ -14,7 +14,7 @@ from .loops import ORDER
 
 # The weighted points that new mass may travel to. More would mend only second-order detours.
 ANCHORS = 256
-# In cells, which are about a sigma long: the temperature of the soft minimum that stands for the least cost.
+# The temperature of the soft minimum over costs, in cells, which are about a sigma long.
 SOFTNESS = 1e-3
 # Along each axis: a point's deposit, interpolated at that point. It falls to a fifth of this at
 # two cells' distance, and the solver's critic is good up to there.
