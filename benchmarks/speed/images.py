@@ -14,7 +14,7 @@ from . import peers
 from .measure import record, side_by_side, with_gradient
 
 SIGMA, WIDTHS = 2.0, (0.05, 0.11)  # in pixels, and as shares of a side
-POT_BLUR = 0.01
+POT_BLUR, POT_ITERATIONS = 0.02, 100
 
 
 def run(size, device, budget):
@@ -34,7 +34,7 @@ def run(size, device, budget):
     if peers.installed("geomloss"):
         sides["geomloss, sinkhorn_divergence for images"] = _geomloss, half_square
     if peers.installed("POT"):
-        sides["POT, its convolutional kernel"] = _pot, half_square
+        sides["POT's convolutions, forward only"] = _pot, half_square
     steps = {name: with_gradient(loss, a, b) for name, (loss, _) in sides.items()}
     with warnings.catch_warnings(action="ignore"):
         for name, step in list(steps.items()):
@@ -55,11 +55,16 @@ def _geomloss(a, b):
 
 
 def _pot(a, b):
-    """POT's solver for images finds a barycentre, by the iterations that a distance would take."""
+    """POT's solver for images finds a barycentre, by the iterations that a distance would take.
+
+    It is timed with no real backward pass, as autograd would hold every iteration in memory.
+    """
     import ot
 
-    both = torch.stack([a, b]).double()
-    centre = ot.bregman.convolutional_barycenter2d_debiased(both, 2 * POT_BLUR**2, stopThr=1e-3)
+    both = torch.stack([a, b]).detach().double()
+    centre = ot.bregman.convolutional_barycenter2d_debiased(
+        both, 2 * POT_BLUR**2, numItermax=POT_ITERATIONS
+    )
     squares = torch.linspace(-0.5, 0.5, len(a), device=a.device).square()
     width = ((centre * (squares[:, None] + squares)).sum() / 2).sqrt()
-    return (2 * (width - WIDTHS[0])) ** 2
+    return (2 * (width - WIDTHS[0])) ** 2 + 0 * a.sum()
