@@ -104,19 +104,18 @@ def speed():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=500, help="a fifth of them go to each power")
+    parser.add_argument("--trials", type=int, default=100, help="coverage gets five times as many")
     args = parser.parse_args()
     rng = np.random.default_rng(0)
     for index, (name, scenario) in enumerate(SCENARIOS.items()):
-        trials = args.trials if name.startswith("one law") else args.trials // 5
-        rates = rejections(scenario, trials, rng)
+        rates = rejections(scenario, args.trials, rng)
         if not index:
             print(f"| Samples | Trials | {' | '.join(rates)} |\n|---|{'---:|' * (1 + len(rates))}")
         print(
-            f"| {name} | {trials} | {' | '.join(f'{rate:.1%}' for rate in rates.values())} |",
+            f"| {name} | {args.trials} | {' | '.join(f'{rate:.1%}' for rate in rates.values())} |",
             flush=True,
         )
-    coverage(args.trials, rng)
+    coverage(5 * args.trials, rng)
     recipes.plain(*torch.randn(2, 5, 2))
     speed()
 

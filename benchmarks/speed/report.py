@@ -22,6 +22,11 @@ RIVALS = {
     "divergence": {"fastest peer": lambda name: True},
     "squared": {"fastest peer": lambda name: True},
 }
+TITLES = {
+    "step": "SmoothWassersteinLoss",
+    "divergence": "sinkhorn_divergence",
+    "squared": "sinkhorn_divergence, p = 2",
+}
 
 
 def markdown(results):
@@ -136,6 +141,6 @@ def plot(results, path):
         axes.set(
             xscale="log", yscale="log", xlabel="points a side", ylabel=f"speed-up over {title}"
         )
-        axes.set_title({"step": "SmoothWassersteinLoss", "divergence": "sinkhorn_divergence"}[name])
+        axes.set_title(TITLES[name])
         axes.legend()
     figure.savefig(path, dpi=110)
