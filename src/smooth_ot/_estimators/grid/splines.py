@@ -42,11 +42,16 @@ class _Stencils(NamedTuple):
 def deposit(grid: Grid, places: Tensor, weights: Tensor) -> Tensor:
     """Return the field of masses for points at `places` (B, n, D), with `weights` (B, n)."""
     problems, count = weights.shape
-    masses = weights.new_zeros(problems, grid.cells)
-    parts = _parts(grid, count) if grid.triton else 1  # only a GPU's additions are atomic
+    # Only a GPU's additions are atomic. CPU threads get a field each, if points outnumber cells.
+    parts = _parts(grid, count) if grid.triton or count > grid.cells else 1
+    fields = 1 if grid.triton else parts
+    if fields > 1:
+        grid = grid._replace(sizes=grid.sizes.repeat_interleave(fields, 0))
+    masses = weights.new_zeros(problems * fields, grid.cells)
     stencils, work = _stencils(grid, masses, places), count * ORDER ** places.shape[2]
-    _deposit(grid.triton, problems * parts, work, stencils, parts, count, weights.contiguous())
-    return masses
+    tasks, sharing = problems * parts, parts // fields
+    _deposit(grid.triton, tasks, work, stencils, parts, sharing, count, weights.contiguous())
+    return masses.view(problems, fields, -1).sum(1) if fields > 1 else masses
 
 
 def interpolate(grid: Grid, field: Tensor, places: Tensor) -> Tensor:
@@ -77,9 +82,11 @@ def _stencils(grid: Grid, field: Tensor, places: Tensor) -> _Stencils:
 
 
 @program
-def _deposit(task: int, stencils: _Stencils, parts: int, count: int, weights: Pointer) -> None:
+def _deposit(
+    task: int, stencils: _Stencils, parts: int, sharing: int, count: int, weights: Pointer
+) -> None:
     first, stop = task * count // parts, (task + 1) * count // parts
-    spread(stencils, task // parts, first, stop, weights)
+    spread(stencils, task // sharing, first, stop, weights)
 
 
 @program
