@@ -49,7 +49,9 @@ class SmoothWassersteinLoss(nn.Module):
         # Bad options should fail here, and not in the first training step.
         Options(estimator, draws, blur, tol, reach, backend, noise, process_group)
         check_choice("reduction", reduction, REDUCTIONS)
-        self.register_buffer("sigma", torch.zeros((), dtype=torch.float64))
+        # The meta device holds no numbers, so a fixed sigma stays off it.
+        device = "cpu" if torch.get_default_device().type == "meta" else None
+        self.register_buffer("sigma", torch.zeros((), dtype=torch.float64, device=device))
         self.sigma = sigma  # type: ignore[assignment]
         if not self.sigma.is_meta:
             check_sigma(*self.sigma.flatten().tolist())
@@ -60,7 +62,7 @@ class SmoothWassersteinLoss(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sigma" and not isinstance(value, Tensor):
-            value = self.sigma.new_tensor(value)
+            value = torch.tensor(value, dtype=self.sigma.dtype, device=self.sigma.device)
         elif name == "sigma" and not value.is_floating_point():  # or it would round the next one
             value = value.to(self.sigma.dtype)
         super().__setattr__(name, value)
@@ -71,7 +73,8 @@ class SmoothWassersteinLoss(nn.Module):
         if fixed is None or fixed.is_meta:
             return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
         device = fn(fixed.new_empty(0, dtype=torch.float32)).device
-        self.sigma = (fixed.float() if device.type in WITHOUT_FLOAT64 else fixed).to(device)
+        if device.type != "meta":
+            self.sigma = (fixed.float() if device.type in WITHOUT_FLOAT64 else fixed).to(device)
         return self
 
     def forward(

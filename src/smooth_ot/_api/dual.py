@@ -16,6 +16,7 @@ from .._inputs import (
     as_sigma,
     as_tensor,
     check_sigma,
+    in_place,
     input_device,
     to_output,
 )
@@ -47,10 +48,16 @@ def dual_loss(
         generator: The source of randomness, on any device. By default, torch's global one.
     """
     Options(draws=draws, noise=noise)
-    clouds, shape = as_clouds(Inputs(x, y, None, None, False)), as_tensor("x", x, None).shape[1:]
+    inputs = Inputs(x, y, None, None, False)
+    clouds, shape = as_clouds(inputs, in_place(inputs)), as_tensor("x", x, None).shape[1:]
+    # Masked points must not reach the critic. A tensor has none, and looking would wait for it.
+    of_x, of_y = (
+        points if isinstance(given, Tensor) else points[:, weights[0] > 0]
+        for given, points, weights in zip((x, y), clouds[:2], clouds[2:], strict=True)
+    )
     if not isinstance(sigma, Tensor):  # reading a tensor would wait for its device
         check_sigma(sigma)
-    points = torch.cat([clouds.x, clouds.y], 1).expand(draws, -1, -1)
+    points = torch.cat([of_x, of_y], 1).expand(draws, -1, -1)
     source = points.device if generator is None else generator.device
     # Never quite -1 or 1, whose quantiles are infinite.
     edge, uniform = 1 - 2**-23, torch.empty_like(points, device=source)
@@ -63,5 +70,5 @@ def dual_loss(
             f"critic gave the shape {tuple(values.shape)} for {len(noisy)} points. "
             "Make it return one number for each."
         )
-    of_x, of_y = values.reshape(draws, -1).tensor_split([clouds.x.shape[1]], 1)
-    return of_x.mean() - of_y.mean()
+    at_x, at_y = values.reshape(draws, -1).tensor_split([of_x.shape[1]], 1)
+    return at_x.mean() - at_y.mean()

@@ -19,6 +19,7 @@ from .._inputs import (
     as_sigma,
     from_first_rank,
     gather_clouds,
+    in_place,
     input_device,
     random_integers,
     to_output,
@@ -140,7 +141,10 @@ def _loss(
         eager: Callable[..., Tensor] = torch.compiler.disable(_loss)
         return eager(inputs, sigma, options, split, reduction, generator, noisy, cost)
     check_choice("reduction", reduction, REDUCTIONS)
-    clouds = as_clouds(inputs) if group is None else gather_clouds(inputs, sigma, group)
+    if group is None:
+        clouds = as_clouds(inputs, None if cost is None else in_place(inputs))
+    else:
+        clouds = gather_clouds(inputs, sigma, group)
     sigmas, device = as_sigma(sigma, clouds.x), clouds.x.device
 
     output_device = input_device(inputs.x, inputs.y)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._evaluation.options import check_choice, check_count, check_positive
-from .._inputs import ArrayLike, as_tensor, input_device, to_output
+from .._inputs import ArrayLike, Coordinates, as_tensor, input_device, to_output
 from .functional import REDUCTIONS, smooth_wasserstein
 
 # Up to this many cells, a sigma too small for the grid can be left to the pairwise solver.
@@ -40,7 +40,8 @@ def smooth_wasserstein_grid(
     check_count("dims", dims)
     check_choice("reduction", reduction, REDUCTIONS)
     device = input_device(a, b)
-    first, second = as_tensor("a", a, device), as_tensor("b", b, device)
+    b = Coordinates.shared_by(a, b, batched=False, movable=False).apply("b", b, False)
+    first, second = as_tensor("a", a, device, masked=0), as_tensor("b", b, device, masked=0)
     shape = first.shape[-dims:]
     if min(first.ndim, second.ndim) < dims or second.shape[-dims:] != shape:
         raise ValueError(

@@ -9,9 +9,11 @@ from dataclasses import replace
 import torch
 
 from .._estimators.bracket import Bracket, Measurement
+from .._estimators.support import support
 from .._evaluation.devices import prepared
 from .._evaluation.options import Options, check_positive
 from .._inputs import ArrayLike, Inputs, as_clouds, as_sigma, check_sigma, random_integers
+from .._long_jobs import progress_bar
 
 TOL = 1e-3
 # Smaller clouds get more particles, whose noise would otherwise lift the value.
@@ -74,9 +76,14 @@ def measure_curve(
         with prepared(clouds, as_sigma(max(levels), clouds.x), options) as (cleaned, request):
             if cleaned.valid is not None and not cleaned.valid:
                 return [Measurement(*[math.nan] * 4)] * len(levels)
+            if cleaned.equal is not None and cleaned.equal:
+                return [Measurement(0.0, 0.0, 0.0, 0.0)] * len(levels)
+            clouds, sizes = cleaned.clouds, cleaned.support_sizes
+            clouds = support(clouds, sizes)[0] if sizes else clouds
             unit, least = 1 / cleaned.in_units(1.0).item(), cleaned.in_units(min(levels))
             draws = min(MAX_DRAWS, 1 + AMPLE_POINTS // (clouds.x.shape[1] + clouds.y.shape[1]))
             request = replace(request, sigma=least, seeds=seeds.to(least.device), draws=draws)
-            bracket = Bracket(cleaned.clouds, request, precision)
-            found = [bracket.at(sigma / unit) for sigma in levels]
+            with progress_bar("measure", "step") as bar:
+                bracket = Bracket(clouds, request, precision, bar.update)
+                found = [bracket.at(sigma / unit) for sigma in levels]
     return [Measurement(*(unit * number for number in one)) for one in found]

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from .._backends.protocol import SQUARE, Band, Cost
 from .._estimators.common import Clouds
+from .._estimators.support import pick, put_back, support
 from .._evaluation.devices import prepared, without_autocast
 from .._evaluation.given_cost import (
     CostFunction,
@@ -23,6 +24,7 @@ from .._evaluation.options import Reach, check_count, sinkhorn_options
 from .._inputs import (
     ArrayLike,
     Cleaned,
+    Coordinates,
     Inputs,
     as_clouds,
     as_points,
@@ -40,6 +42,15 @@ class _GivenCost(NamedTuple):
     y: Tensor  # in the caller's units
 
 
+class _Layout(NamedTuple):
+    """How the caller's inputs differ from the clean clouds that were solved."""
+
+    batched: bool
+    device: torch.device | None
+    coordinates: Coordinates
+    kept: list[Tensor] | None  # the indices in x and in y, if points of weight zero are left out
+
+
 class Solution:
     """The plan a_i b_j exp((f_i + g_j - C_ij) / blur^p), which only `plan` builds.
 
@@ -53,30 +64,25 @@ class Solution:
         n_iters: The number of iterations, over all values of eps; for a batch, the most.
     """
 
-    def __init__(
-        self,
-        cleaned: Cleaned,
-        plan: Plan,
-        batched: bool,
-        device: torch.device | None,
-        given: _GivenCost | None,
-    ):
-        self._plan, self._cleaned, self._batched, self._device = plan, cleaned, batched, device
-        problem, self._given = plan.problem, given
+    def __init__(self, cleaned: Cleaned, plan: Plan, layout: _Layout, given: _GivenCost | None):
+        self._plan, self._cleaned, self._given, problem = plan, cleaned, given, plan.problem
+        self._batched, self._device, self._coordinates, self._kept = layout
         self._p = p = 2 if problem.cost.kind == SQUARE else 1
-        self.f = self._to_output(cleaned.from_units(plan.rows.potential * (problem.a > 0), p))
-        self.g = self._to_output(cleaned.from_units(plan.columns.potential * (problem.b > 0), p))
+        f, g = plan.rows.potential * (problem.a > 0), plan.columns.potential * (problem.b > 0)
+        self.f = self._to_output(cleaned.from_units(self._put_back(f, False), p))
+        self.g = self._to_output(cleaned.from_units(self._put_back(g, True), p))
         length = plan.length
         if given is not None:  # the solver's leaves out what is negative
             length = (dense_plan(plan, self._costs()) * self._costs()).sum((1, 2))[:, None]
         self.cost = self._to_output(cleaned.from_units(length, p))[..., 0]
         converged = plan.converged if cleaned.valid is None else plan.converged & cleaned.valid
-        self.converged = to_output(converged.view(self.cost.shape), device)
+        self.converged = to_output(converged.view(self.cost.shape), self._device)
         self.n_iters = int(plan.n_iters.max())
 
     def plan(self) -> Tensor:
         """Return the plan as a matrix (N, M)."""
-        return self._to_output(dense_plan(self._plan, self._costs()))
+        rows = self._put_back(dense_plan(self._plan, self._costs()), False)
+        return self._to_output(self._put_back(rows.mT, True).mT)
 
     def transform(self, points: ArrayLike) -> Tensor:
         """Return where any points would go on average: the barycentric map. Not for p=1."""
@@ -90,11 +96,14 @@ class Solution:
             weights = (h[:, None] - self._given_exponents(z)).softmax(2)
             return self._to_output(weights @ self._given.y.to(weights))
         problem, width = plan.problem, plan.eps.sqrt()[..., None]
-        z, y = z * self._cleaned.in_units(1.0)[..., None], problem.y.double()
-        z, scaled = ((cloud - problem.origin) / width for cloud in (z, y))
+        z, y = self._cleaned.place(z), problem.y.double()
+        z, y = ((cloud - problem.origin) / width for cloud in (z, y))
+        targets = self._pick(take(self._cleaned.given.y, self._cleaned.y_places), True).double()
         with without_autocast(y.device):
-            means = problem.backend.pairs(z, scaled, Cost(SQUARE)).mean(h, y)
-        return self._to_output(self._cleaned.from_units(means).where(z.isfinite(), torch.nan))
+            means = problem.backend.pairs(z, y, Cost(SQUARE)).mean(h, targets)
+        if (origin := self._coordinates.origin) is not None:
+            means += origin.flatten().to(means)
+        return self._to_output(means.where(z.isfinite(), torch.nan))
 
     def sample_pairs(
         self, n: int, *, generator: torch.Generator | None = None
@@ -113,6 +122,8 @@ class Solution:
         band = Band(torch.full_like(self._plan.eps, -1e30), torch.ones_like(self._plan.eps))
         drawn, _ = side.kernel.draw(side.other_scaling, band, in_order, for_columns)
         columns = torch.empty_like(rows).scatter_(1, order, drawn)
+        if self._kept is not None:
+            rows, columns = map(pick, self._kept, (rows, columns))
         i, j = (it.to(self._device or it.device) for it in (rows, columns))
         return (i, j) if self._batched else (i[0], j[0])
 
@@ -125,7 +136,7 @@ class Solution:
         """
         plan = self._plan
         to, source = (plan.columns, plan.rows) if transpose else (plan.rows, plan.columns)
-        present = (plan.problem.a if transpose else plan.problem.b)[..., None] > 0
+        present = self._cleaned.clouds[3 - transpose][..., None] > 0
         features = as_tensor("features", features, self._device).to(present.device)
         leading = present.shape[0 if self._batched else 1 : 2]
         if features.shape[: len(leading)] != leading:
@@ -134,7 +145,8 @@ class Solution:
                 f"{tuple(leading)}: one row for each point of {'x' if transpose else 'y'}."
             )
         flat = features.reshape(*present.shape[:2], -1).double().where(present, 0)
-        carried = _Carry.apply(flat, to, source)  # type: ignore[no-untyped-call]
+        carried = _Carry.apply(self._pick(flat, not transpose), to, source)  # type: ignore[no-untyped-call]
+        carried = self._put_back(carried, transpose)
         return self._to_output(carried.reshape(*carried.shape[:2], *features.shape[len(leading) :]))
 
     def critic(self, points: ArrayLike) -> Tensor:
@@ -146,13 +158,21 @@ class Solution:
         """
         plan, z = self._plan, self._as_points(points)
         if self._given is None:
-            values = _Criticise.apply(z * self._cleaned.in_units(1.0)[..., None], plan)  # type: ignore[no-untyped-call]
+            values = _Criticise.apply(self._cleaned.place(z), plan)  # type: ignore[no-untyped-call]
         else:
             h = plan.columns.potential / plan.eps + finite_log(plan.problem.b)
             values = -plan.eps * (h[:, None] - self._given_exponents(z)).logsumexp(2)
         return self._to_output(self._cleaned.from_units(values, self._p))
 
+    def _pick(self, values: Tensor, of_y: bool) -> Tensor:
+        return values if self._kept is None else pick(values, self._kept[of_y])
+
+    def _put_back(self, values: Tensor, of_y: bool) -> Tensor:
+        size = self._cleaned.clouds[of_y].shape[1]
+        return values if self._kept is None else put_back(values, self._kept[of_y], size)
+
     def _as_points(self, points: ArrayLike) -> Tensor:
+        points = self._coordinates.apply("points", points, self._batched)
         y = self._plan.problem.y if self._given is None else self._given.y
         points = as_points("points", points, self._batched, self._device).to(y.device)
         if (len(points), points.shape[2]) != (len(y), y.shape[2]) or not points.numel():
@@ -169,14 +189,14 @@ class Solution:
         return costs * (self._cleaned.in_units(1.0) / self._plan.eps)[..., None]
 
     def _costs(self) -> Tensor:
-        x, y, *_ = self._cleaned.clouds
         if self._given is not None:
-            return x
+            return self._cleaned.clouds.x
+        x, y = self._plan.problem.x, self._plan.problem.y
         distances = torch.cdist(x.double(), y.double(), compute_mode="donot_use_mm_for_euclid_dist")
         return distances if self._p == 1 else distances.square_().div_(2)
 
     def _to_output(self, values: Tensor) -> Tensor:
-        values = self._cleaned.nan_where_invalid(values).to(self._plan.problem.x.dtype, copy=True)
+        values = self._cleaned.nan_where_invalid(values).to(self._cleaned.given.x.dtype, copy=True)
         return to_output(values if self._batched else values[0], self._device)
 
 
@@ -231,17 +251,22 @@ def sinkhorn(
     options, device = sinkhorn_options(blur, tol, reach, p, backend), input_device(x, y)
     options.require_plan()
     # Copies, as the solution outlives the call, and an optimiser may move the points in place.
-    inputs = as_clouds(Inputs(x, y, x_weights, y_weights, batched))
+    coordinates = Coordinates.shared_by(x, y, batched=batched, movable=cost is None)
+    inputs = as_clouds(Inputs(x, y, x_weights, y_weights, batched), coordinates)
     clouds, given = Clouds(*(part.detach().clone() for part in inputs)), None
     if cost is not None:
         given = _GivenCost(cost, without_padding(clouds.y, clouds.b))
         costs = costs_between(cost, without_padding(clouds.x, clouds.a), given.y, device).detach()
         clouds, options = clouds._replace(x=costs, y=costs.mT), in_cost_units(options)
-    with prepared(clouds, as_sigma(0.0, clouds.x), options) as (cleaned, request):
-        problem = dense_problem(cleaned, request) if given else request.transport(cleaned.clouds)
+    with prepared(clouds, as_sigma(0.0, clouds.x), options, not given) as (cleaned, request):
+        clouds, kept = cleaned.clouds, None
         start = None if init is None else _start(init, cleaned, options.p)
+        if cleaned.support_sizes and not given:
+            clouds, kept = support(clouds, cleaned.support_sizes)
+            start = None if start is None else pick(start, kept[1])
+        problem = dense_problem(cleaned, request) if given else request.transport(clouds)
         plan = solve(problem, Schedule(request.blur), request.tol, start=start)
-        return Solution(cleaned, plan, bool(batched), device, given)
+        return Solution(cleaned, plan, _Layout(bool(batched), device, coordinates, kept), given)
 
 
 def _start(init: Solution | ArrayLike, cleaned: Cleaned, p: int) -> Tensor:

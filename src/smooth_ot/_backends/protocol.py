@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._compiled import helper
+from .._long_jobs import refuse_too_many_pairs
 
 LOG2_E = math.log2(math.e)
 # Kernel entries stop at 2 to this power. No sum is then zero, and no product with a scaling is
@@ -133,6 +134,7 @@ class Pairs(ABC):
     """Two clouds, x (B, N, D) and y (B, M, D), and the cost between their points."""
 
     def __init__(self, x: Tensor, y: Tensor, cost: Cost):
+        refuse_too_many_pairs(x.shape[0] * x.shape[1] * y.shape[1])
         self.x, self.y, self.cost = x, y, cost
 
     @abstractmethod

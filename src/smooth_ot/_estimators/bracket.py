@@ -47,9 +47,19 @@ class Measurement(NamedTuple):
 
 
 class Bracket:
-    """Measures a problem at any sigma from `request.sigma` up, with one solve between points."""
+    """Measures a problem at any sigma from `request.sigma` up, with one solve between points.
 
-    def __init__(self, clouds: Clouds, request: Request, precision: float | None):
+    It calls `on_step` after each piece of the work.
+    """
+
+    def __init__(
+        self,
+        clouds: Clouds,
+        request: Request,
+        precision: float | None,
+        on_step: Callable[[], object],
+    ):
+        self._on_step = on_step
         self._problem, self._request = request.transport(clouds), request
         self._noise, self._precision = Noise(request), precision or math.inf
         self._projections = Projections(self._problem)
@@ -57,6 +67,7 @@ class Bracket:
     def at(self, sigma: float) -> Measurement:
         request = replace(self._request, sigma=torch.full_like(self._request.sigma, sigma))
         low, on_axes, high = self._projections.bounds(request)
+        self._on_step()
         low = max(low, norms(self._problem.mean_gap(torch.float64)).item())
         if on_axes is not None and high <= (1 + NARROW) * low:
             return Measurement(min(max(on_axes, low), high), 0.0, min(low, high), high)
@@ -84,6 +95,7 @@ class Bracket:
             else:
                 value, bound = wide()
             bounds.append(bound[0])
+            self._on_step()
             return value[0]
 
         value, error = self._refine(
@@ -120,6 +132,7 @@ class Bracket:
         """Return the draws' mean and its standard error, doubling the draws as needed."""
         draws = draw(count)
         while True:
+            self._on_step()
             mean, error = _mean_and_error(draws)
             if not error > self._precision * (scale or mean):
                 return mean, error

@@ -72,6 +72,8 @@ class Request:
     p: int = 1
     # If a weight is zero and its gradient is wanted: the true places of the points of x and of y.
     sites: tuple[Tensor, Tensor] | None = None
+    # If a weight is zero: the most points that have weight in one x, and in one y.
+    support_sizes: tuple[int, int] | None = None
 
     def __getitem__(self, index: Tensor) -> Request:
         """Return the request for some problems of the batch."""

@@ -13,6 +13,7 @@ from .._estimators.flux import flux
 from .._estimators.flux.cells import with_cells
 from .._estimators.line import line
 from .._estimators.samples import samples
+from .._estimators.support import on_support
 from .options import Options
 
 GRADCHECK_TOL, GRADCHECK_POINTS = 1e-6, 64
@@ -21,17 +22,19 @@ GRADCHECK_TOL, GRADCHECK_POINTS = 1e-6, 64
 def estimate(clouds: Clouds, request: Request, options: Options, smooth: list[bool]) -> Estimate:
     """`smooth` tells for each problem whether its sigma is above 0."""
     with_noise, without = partial(_with_noise, options), partial(_without_noise, options)
-    return by_groups(clouds, request, smooth, with_noise, without)
+
+    def by_sigma(clouds: Clouds, request: Request) -> Estimate:
+        return by_groups(clouds, request, smooth, with_noise, without)
+
+    # The line and the grid reach the places of empty bins in linear time by themselves.
+    return by_sigma(clouds, request) if request.sites else on_support(by_sigma, clouds, request)
 
 
 def _with_noise(options: Options, clouds: Clouds, request: Request) -> Estimate:
     if options.estimator == "samples":
-        if options.tol is None and _suits_gradcheck(options, clouds):
-            request = replace(request, tol=GRADCHECK_TOL)
-        between = _geomloss.divergence if options.backend == _geomloss.NAME else divergence
-        return samples(request.transport(clouds), request, between)
+        return on_support(partial(_samples, options), clouds, request)
     options.require_plan()
-    by_flux = partial(with_cells, _flux)
+    by_flux = partial(on_support, partial(with_cells, _flux))
     if options.estimator == "flux" or options.reach is not None:
         return by_flux(clouds, request)
     if clouds.x.shape[2] == 1:
@@ -42,15 +45,26 @@ def _with_noise(options: Options, clouds: Clouds, request: Request) -> Estimate:
 
 
 def _without_noise(options: Options, clouds: Clouds, request: Request) -> Estimate:
-    if options.backend == _geomloss.NAME:
-        return _geomloss.divergence(request.transport(clouds), request)
-    if clouds.x.shape[2] == 1 and options.blur is None and options.reach is None:
+    plain = options.blur is None and options.reach is None
+    if clouds.x.shape[2] == 1 and plain and options.backend != _geomloss.NAME:
         return line(clouds, request)
-    return divergence(request.transport(clouds), request)
+    return on_support(partial(_divergence, options), clouds, request)
 
 
 def _flux(clouds: Clouds, request: Request) -> Estimate:
     return flux(request.transport(clouds), request)
+
+
+def _samples(options: Options, clouds: Clouds, request: Request) -> Estimate:
+    if options.tol is None and _suits_gradcheck(options, clouds):
+        request = replace(request, tol=GRADCHECK_TOL)
+    between = _geomloss.divergence if options.backend == _geomloss.NAME else divergence
+    return samples(request.transport(clouds), request, between)
+
+
+def _divergence(options: Options, clouds: Clouds, request: Request) -> Estimate:
+    between = _geomloss.divergence if options.backend == _geomloss.NAME else divergence
+    return between(request.transport(clouds), request)
 
 
 def _suits_gradcheck(options: Options, clouds: Clouds) -> bool:

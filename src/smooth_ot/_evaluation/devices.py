@@ -19,7 +19,7 @@ from .._backends.remote import RemotePairs
 from .._backends.sharded import sharded
 from .._errors import BackendError
 from .._estimators.common import DEFAULT_TOL, Clouds, Request, Wanted
-from .._inputs import Cleaned, clean
+from .._inputs import Cleaned, Scope, clean
 from .._tensors import send
 from .options import Options
 from .self_test import compare_triton_with_torch
@@ -28,16 +28,21 @@ CPU = torch.device("cpu")
 
 
 @contextmanager
-def prepared(clouds: Clouds, sigma: Tensor, options: Options) -> Iterator[tuple[Cleaned, Request]]:
+def prepared(
+    clouds: Clouds, sigma: Tensor, options: Options, points: bool = True
+) -> Iterator[tuple[Cleaned, Request]]:
     """Set up any call: move the clouds to where the solver runs, and clean them there.
 
-    The request asks for no gradient, and its seeds are still to be set.
+    The request asks for no gradient, and its seeds are still to be set. Without `points`, the
+    clouds are a matrix of costs and its transpose.
     """
     device, backend = select(options.own_backend, clouds.x.device, options.process_group)
     if device != clouds.x.device:
         clouds, sigma = Clouds(*(send(part, device) for part in clouds)), send(sigma, device)
     with without_autocast(device), without_autocast(CPU):
-        cleaned, p = clean(clouds, sigma, options.reach is None, backend.triton), options.p
+        longer_reach = float(max(options.reach or 0, options.y_reach or 0))
+        scope = Scope(float(options.blur or 0), longer_reach, points)
+        cleaned, p = clean(clouds, sigma, scope, backend.triton), options.p
         blur, reach, y_reach = (
             None if length is None else cleaned.in_units(float(length) ** p, p)
             for length in (options.blur, options.reach, options.y_reach)

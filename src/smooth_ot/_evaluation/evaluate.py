@@ -20,8 +20,15 @@ def evaluate(
     with torch.inference_mode(), prepared(clouds, sigma, options) as (cleaned, request):
         seeds, p = send(seeds, request.sigma.device).contiguous(), options.p
         sites = cleaned.sites() if wanted.a or wanted.b else None
-        request = replace(request, wanted=wanted, seeds=seeds, sites=sites)
+        request = replace(
+            request, wanted=wanted, seeds=seeds, sites=sites, support_sizes=cleaned.support_sizes
+        )
         value, x, y, a, b, in_sigma = estimate(cleaned.clouds, request, options, cleaned.smooth)
+        if cleaned.equal is not None and options.y_reach is None:
+            value = value.masked_fill(cleaned.equal, 0)
+            x, y = (
+                it if it is None else it.masked_fill(cleaned.equal[..., None], 0) for it in (x, y)
+            )
         x, y = (None if it is None else cleaned.from_units(it, p - 1) for it in (x, y))
         a = cleaned.weights_gradient(a, False, p) if wanted.a and a is not None else None
         b = cleaned.weights_gradient(b, True, p) if wanted.b and b is not None else None

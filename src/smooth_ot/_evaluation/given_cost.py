@@ -10,7 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from .._estimators.common import Clouds, Request
 from .._estimators.divergence import weight_slope
-from .._inputs import Cleaned, as_sigma, to_output
+from .._inputs import Cleaned, are_equal, as_sigma, to_output
 from .._solver import DenseTransport, Plan, Schedule, solve
 from .._tensors import finite_log
 from .devices import prepared
@@ -77,6 +77,10 @@ def divergence_for(
         return _Entropic.apply(costs_between(cost, points, points, device), weights, weights, own)  # type: ignore[no-untyped-call]
 
     divergence: Tensor = across - (self_term(x, a, of_x) + self_term(y, b, of_y)) / 2
+    if options.y_reach is None:
+        masses = (it if options.reach else it / it.sum(1, keepdim=True) for it in (a, b))
+        rounding = divergence.detach().where(are_equal(Clouds(x, y, *masses)), 0)
+        divergence = divergence - rounding
     return divergence.to(x.dtype)
 
 
@@ -86,7 +90,7 @@ class _Entropic(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, costs: Tensor, a: Tensor, b: Tensor, options: Options) -> Tensor:
         clouds, zero = Clouds(costs, costs.mT, a, b), as_sigma(0.0, costs)
-        with prepared(clouds, zero, options) as (cleaned, request):
+        with prepared(clouds, zero, options, points=False) as (cleaned, request):
             problem = dense_problem(cleaned, request)
             # The three terms mostly cancel, so each must be closer than their sum need be.
             plan = solve(problem, Schedule(request.blur), request.tol / 10)

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from .._backends.sharded import all_gather
 from .._estimators.common import Clouds
-from .shapes import Inputs, as_shards, as_sigma, refuse_empty
+from .shapes import Inputs, as_shards, as_sigma, in_place, refuse_empty
 
 
 def gather_clouds(inputs: Inputs, sigma: float | Tensor, group: dist.ProcessGroup) -> Clouds:
     """Ranks that disagree would hang in the solver, so all of them raise here instead."""
-    shards = as_shards(inputs)
+    shards = as_shards(inputs, in_place(inputs))
     x, y, sigma = shards.x, shards.y, as_sigma(sigma, shards.x)
     wanted = [torch.is_grad_enabled() and tensor.requires_grad for tensor in (*shards, sigma)]
     checked = {
@@ -35,8 +35,9 @@ def gather_clouds(inputs: Inputs, sigma: float | Tensor, group: dist.ProcessGrou
             raise ValueError(f"The ranks of process_group differ in {name}. Make it the same.")
     sizes = (x_sizes, y_sizes, x_sizes, y_sizes)
     x, y, a, b = refuse_empty(Clouds(*map(_Gather.apply, shards, sizes, [group] * 4)))
-    a = torch.full_like(a, 1 / a.shape[1]) if inputs.x_weights is None else a
-    b = torch.full_like(b, 1 / b.shape[1]) if inputs.y_weights is None else b
+    # Weights that were not given are equal in each shard, and must be so in the whole cloud.
+    a = a.sign() / a.sign().sum(1, True) if inputs.x_weights is None else a
+    b = b.sign() / b.sign().sum(1, True) if inputs.y_weights is None else b
     return Clouds(x, y, a, b)
 
 

@@ -4,18 +4,14 @@ import math
 from functools import reduce
 from typing import Any, NamedTuple
 
-import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from .._estimators.common import Clouds
 from .._tensors import send
-
-ArrayLike = Tensor | npt.ArrayLike
-# Tensors on these kinds of device go to the host first, as the solver needs float64.
-WITHOUT_FLOAT64 = ("mps",)
+from .conversion import WITHOUT_FLOAT64, ArrayLike, as_tensor, mask_of
+from .coordinates import Coordinates
 
 
 class Inputs(NamedTuple):
@@ -43,15 +39,23 @@ def to_output(result: Tensor, device: torch.device | None) -> Tensor:
     return (result.float() if narrow else result).to(device)
 
 
-def as_clouds(inputs: Inputs) -> Clouds:
-    return refuse_empty(as_shards(inputs))
+def as_clouds(inputs: Inputs, coordinates: Coordinates | None = None) -> Clouds:
+    """By default, the clouds may be moved together to keep the digits of huge integers."""
+    if coordinates is None:
+        coordinates = Coordinates.shared_by(inputs.x, inputs.y, batched=inputs.batched)
+    return refuse_empty(as_shards(inputs, coordinates))
 
 
-def as_shards(inputs: Inputs) -> Clouds:
+def in_place(inputs: Inputs) -> Coordinates:
+    """Return the coordinates for clouds that must not be moved."""
+    return Coordinates.shared_by(inputs.x, inputs.y, batched=inputs.batched, movable=False)
+
+
+def as_shards(inputs: Inputs, coordinates: Coordinates) -> Clouds:
     """Return what may be only a part of the clouds, and so may be empty."""
     device = input_device(inputs.x, inputs.y)
-    x, a = as_cloud("x", inputs.x, inputs.x_weights, inputs.batched, device)
-    y, b = as_cloud("y", inputs.y, inputs.y_weights, inputs.batched, device)
+    x, a = as_cloud("x", inputs.x, inputs.x_weights, inputs.batched, device, coordinates)
+    y, b = as_cloud("y", inputs.y, inputs.y_weights, inputs.batched, device, coordinates)
     if x.shape[2] != y.shape[2]:
         raise ValueError(
             f"x has {x.shape[2]} numbers per point and y has {y.shape[2]}. Give both the same."
@@ -72,23 +76,23 @@ def as_cloud(
     weights: ArrayLike | None,
     batched: bool | None,
     device: torch.device | None,
+    coordinates: Coordinates | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Return points (B, N, D) and weights (B, N). A ragged batch is padded with absent points."""
-    points = as_points(name, given, batched, device)
-    (problems, size, _), device = points.shape, device or points.device
-    name, sizes = f"{name}_weights", _sizes(given) if batched else None
-    if sizes and len(set(sizes)) > 1:
-        if weights is None:
-            weights = [points.new_full((k,), 1 / max(k, 1), dtype=torch.float64) for k in sizes]
-            device = points.device
-        if _sizes(weights) != sizes:
-            raise ValueError(f"{name} must be a list with the clouds' lengths, {sizes}.")
-        return points, _padded(name, weights, device, 0).double()
-    if weights is None:
+    """Return points (B, N, D) and weights (B, N). Padding and masked points have weight zero."""
+    if coordinates is None:
+        coordinates = Coordinates.shared_by(given, batched=batched)
+    points = as_points(name, coordinates.apply(name, given, batched), batched, device)
+    (problems, size, _), present = points.shape, _present(name, given, batched, points)
+    if weights is None and present is None:
         return points, points.new_full((problems, size), 1 / max(size, 1), dtype=torch.float64)
-    weights = (
-        _padded(name, weights, device, 0) if _sizes(weights) else as_tensor(name, weights, device)
-    )
+    if weights is None and present is not None:
+        return points, present / present.sum(1, keepdim=True).clamp(min=1)
+
+    assert weights is not None
+    name, sizes, device = f"{name}_weights", batched and _sizes(given), device or points.device
+    if sizes and len(set(sizes)) > 1 and _sizes(weights) != sizes:
+        raise ValueError(f"{name} must be a list with the clouds' lengths, {sizes}.")
+    weights = (_padded if _sizes(weights) else as_tensor)(name, weights, device, 0)
     rows = weights.shape[0] if weights.ndim == 2 else 1
     fits = rows in (1, problems) or (batched and problems == 1)
     if weights.ndim not in (1, 2) or weights.shape[-1] != size or not fits:
@@ -97,7 +101,26 @@ def as_cloud(
             "points: (points,), or (clouds, points) for a batch."
         )
     problems = max(problems, rows)
-    return points.expand(problems, -1, -1), weights.double().expand(problems, size)
+    weights = weights.double().expand(problems, size)
+    weights = weights if present is None else weights.where(present > 0, 0)
+    return points.expand(problems, -1, -1), weights
+
+
+def _present(name: str, given: Any, batched: bool | None, points: Tensor) -> Tensor | None:
+    """Return 1 for each point (B, N) that is neither padding nor masked, or None if all are."""
+    if batched and (sizes := _sizes(given)):
+        each = [_present(name, cloud, False, points) for cloud in given]
+        if len(set(sizes)) == 1 and all(flags is None for flags in each):
+            return None
+        ones = points.new_ones(max(sizes), dtype=torch.float64)
+        rows = [ones[:k] if it is None else it[0] for k, it in zip(sizes, each, strict=True)]
+        return pad_sequence(rows, True)
+    if (mask := mask_of(given)) is None:
+        return None
+    present = 1 - as_points(name, mask, bool(batched)).amax(2).double()
+    if not present.any(1).all():
+        raise ValueError(f"All points of a cloud in {name} are masked. Give it at least one.")
+    return send(present, points.device)
 
 
 def _sizes(values: Any) -> list[int] | None:
@@ -112,7 +135,7 @@ def _has_axes(value: Any) -> bool:
 
 
 def _padded(name: str, parts: Any, device: torch.device | None, fill: float) -> Tensor:
-    tensors = [as_tensor(name, part, device) for part in parts]
+    tensors = [as_tensor(name, part, device, fill) for part in parts]
     if len(shapes := {tuple(tensor.shape[1:]) for tensor in tensors}) > 1:
         raise ValueError(f"The points of {name} have the shapes {shapes}. Give them one.")
     dtype = reduce(torch.promote_types, (tensor.dtype for tensor in tensors))
@@ -124,25 +147,6 @@ def refuse_empty(clouds: Clouds) -> Clouds:
         if not points.numel():
             raise ValueError(f"{name} is empty. Give it at least one point.")
     return clouds
-
-
-def as_tensor(name: str, values: ArrayLike, device: torch.device | None) -> Tensor:
-    """Return real numbers as float32 or float64, where the work for `device` is done.
-
-    A tensor must be on that device already.
-    """
-    if not isinstance(values, Tensor):
-        # A copy, as torch cannot share reversed or read-only arrays.
-        values = torch.from_numpy(np.array(values, order="C"))
-    elif device is not None and values.device != device:
-        raise ValueError(
-            f"{name} is on {values.device} but x is on {device}. Move one of them with .to()."
-        )
-    if values.is_complex():
-        raise ValueError(f"{name} is complex. Convert it with torch.view_as_real.")
-    device = device or values.device
-    values = send(values, torch.device("cpu") if device.type in WITHOUT_FLOAT64 else device)
-    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 def as_points(

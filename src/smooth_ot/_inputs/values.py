@@ -4,7 +4,7 @@ One program looks at all of it, so that a GPU is waited for once.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from operator import or_
 from typing import NamedTuple
@@ -16,12 +16,14 @@ from .._compiled import helper, program
 from .._compiled.primitives import (
     BLOCK,
     Pointer,
+    absolute,
     block,
     indices,
     integer,
     largest,
     load,
     maximum,
+    minimum,
     read,
     real,
     store,
@@ -31,6 +33,8 @@ from .._compiled.primitives import (
 )
 from .._estimators.common import Clouds
 from .._tensors import dot, norms, take
+from .equality import are_equal
+from .far_groups import Groups, find_groups, move_groups
 
 # Clouds up to this large, or this many times smaller than 1, keep their unit.
 SAFE_SIZE = 1e4
@@ -38,10 +42,22 @@ SAFE_SIZE = 1e4
 WIDEST_NOISE = 1e9
 # A point of weight zero this many units away is padding, like one that holds NaN.
 FURTHEST_SITE, HUGE = 1e12, 1e300
+# A point this many sigmas or blurs from the origin may be a fill value.
+FAR_POINT = 1e6
+# Equal clouds have the same mean norm, up to the rounding of a float64 sum.
+SUM_ROUNDING = 1e-11
 # What can be found in one cloud's weights, as bits. Those for y come after those for x.
 NEGATIVE, ALL_ZERO, SOME_ZERO, Y_SHIFT = 1, 2, 4, 3
 # And what in the whole problem.
-BAD_SIGMA, SMOOTH, UNSAFE = 64, 128, 256
+BAD_SIGMA, SMOOTH, UNSAFE, HAS_FAR_POINT, MAYBE_EQUAL = 64, 128, 256, 512, 1024
+
+
+class Scope(NamedTuple):
+    """What cleaning must know of the call."""
+
+    blur: float = 0.0
+    reach: float = 0.0  # the longer one, or 0 for balanced transport
+    points: bool = True  # false for a matrix of costs and its transpose, in place of x and y
 
 
 @dataclass
@@ -53,10 +69,17 @@ class Cleaned:
     totals: Tensor  # (2, B, 1): the sums of the weights as they were given
     normalised: bool
     smooth: list[bool]  # whether each problem's sigma is above 0
-    has_absent: bool
+    # If any weight is zero: the most points that have weight in one x, and in one y.
+    support_sizes: tuple[int, int] | None
     y_places: Tensor  # whose place each point of y has, through the batch
     unit: Tensor | None = None  # the length that became 1: a power of 2, so no digit is lost
     valid: Tensor | None = None  # false for a problem with NaN or inf in it
+    equal: Tensor | None = None  # true for a problem whose two clouds are the same
+    groups: dict[int, Groups] = field(default_factory=dict)  # for the problems that have far ones
+
+    def place(self, points: Tensor) -> Tensor:
+        """Carry any points (B, N, D) to where the clean clouds are, in float64."""
+        return move_groups(points, self.groups) * self.in_units(1.0)[..., None]
 
     def in_units(self, length: Tensor | float, power: int = 1) -> Tensor:
         """Here and below, `power` is 2 for an area, such as the squared cost."""
@@ -71,18 +94,18 @@ class Cleaned:
 
     def sites(self) -> tuple[Tensor, Tensor] | None:
         """Return the points' true places, if those of weight zero have been moved."""
-        return (self._sites(False)[0], self._sites(True)[0]) if self.has_absent else None
+        return (self._sites(False)[0], self._sites(True)[0]) if self.support_sizes else None
 
     def weights_gradient(self, gradient: Tensor, of_y: bool, power: int) -> Tensor:
         """Undo the normalisation. A point that has no place is absent, and gets zero."""
         if self.normalised:
             gradient = (gradient - dot(self.clouds[2 + of_y], gradient)) / self.totals[int(of_y)]
         gradient = self.from_units(gradient, power)
-        return gradient.where(self._sites(of_y)[1], 0) if self.has_absent else gradient
+        return gradient.where(self._sites(of_y)[1], 0) if self.support_sizes else gradient
 
     def _sites(self, of_y: bool) -> tuple[Tensor, Tensor]:
         moved = self.clouds[of_y]
-        places = (self.given[of_y] * self.in_units(1.0)[..., None]).to(moved.dtype)
+        places = self.place(self.given[of_y]).to(moved.dtype)
         has_place = places.abs().amax(2) < FURTHEST_SITE
         return places.where(has_place[..., None], moved), has_place
 
@@ -110,27 +133,44 @@ class _Cloud(NamedTuple):
     places: Tensor  # each point's own index in the batch, or for weight zero that of another
 
 
-def clean(given: Clouds, sigma: Tensor, normalise: bool, triton: bool) -> Cleaned:
+def clean(given: Clouds, sigma: Tensor, scope: Scope, triton: bool) -> Cleaned:
     x, y, a, b = given
-    problems, totals = len(sigma), a.new_empty(2, len(sigma), 1)
+    problems, totals, normalise = len(sigma), a.new_empty(2, len(sigma), 1), not scope.reach
 
     def with_room(points: Tensor, weights: Tensor, total: Tensor) -> _Cloud:
         weights = weights.contiguous()
         outputs = torch.empty_like(weights), total, torch.empty_like(weights, dtype=torch.int64)
-        return _Cloud(weights.shape[1], weights, norms(points).contiguous(), *outputs)
+        return _Cloud(weights.shape[1], weights, norms(points.contiguous()), *outputs)
 
     of_x, of_y = with_room(x, a, totals[0]), with_room(y, b, totals[1])
-    found, size = a.new_empty(problems, dtype=torch.int32), of_x.size + of_y.size
-    _inspect(triton, problems, size, of_x, of_y, sigma.contiguous(), normalise, found)
-    findings, a, b = found.tolist(), of_x.weights, of_y.weights
+    found, size = a.new_empty((problems, 3), dtype=torch.int64), of_x.size + of_y.size
+    _inspect(triton, problems, size, of_x, of_y, sigma.contiguous(), scope.blur, normalise, found)
+    findings, x_counts, y_counts = zip(*found.tolist(), strict=True)
     for finding in dict.fromkeys(findings):
         _refuse(finding, sigma)
     smooth, anywhere = [bool(finding & SMOOTH) for finding in findings], reduce(or_, findings)
     x = take(x, of_x.places) if anywhere & SOME_ZERO else x
     y = take(y, of_y.places) if anywhere >> Y_SHIFT & SOME_ZERO else y
-    has_absent = bool((anywhere | anywhere >> Y_SHIFT) & SOME_ZERO)
-    cleaned = Cleaned(given, Clouds(x, y, a, b), totals, normalise, smooth, has_absent, of_y.places)
-    return _in_safe_units(cleaned, sigma) if anywhere & UNSAFE else cleaned
+    sizes = (max(x_counts), max(y_counts)) if (anywhere | anywhere >> Y_SHIFT) & SOME_ZERO else None
+    clouds = Clouds(x, y, of_x.weights, of_y.weights)
+    cleaned = Cleaned(given, clouds, totals, normalise, smooth, sizes, of_y.places)
+    if anywhere & MAYBE_EQUAL and scope.points:
+        cleaned.equal = are_equal(clouds)
+    if anywhere & HAS_FAR_POINT and scope.points:
+        suspects = [problem for problem, bits in enumerate(findings) if bits & HAS_FAR_POINT]
+        cleaned = _with_groups_together(cleaned, suspects, sigma, scope)
+    return _in_safe_units(cleaned, sigma) if anywhere & UNSAFE or cleaned.groups else cleaned
+
+
+def _with_groups_together(
+    cleaned: Cleaned, suspects: list[int], sigma: Tensor, scope: Scope
+) -> Cleaned:
+    destroys, sigmas = 0 < scope.reach < math.inf, sigma.flatten().tolist()
+    length = max(scope.blur, scope.reach if destroys else 0)
+    found = {k: find_groups(cleaned.clouds, k, max(length, sigmas[k]), destroys) for k in suspects}
+    groups = {problem: it for problem, it in found.items() if it is not None}
+    x, y = (move_groups(points, groups) for points in cleaned.clouds[:2])
+    return replace(cleaned, clouds=cleaned.clouds._replace(x=x, y=y), groups=groups)
 
 
 def _in_safe_units(cleaned: Cleaned, sigma: Tensor) -> Cleaned:
@@ -159,40 +199,65 @@ def _refuse(finding: int, sigma: Tensor) -> None:
 
 @program
 def _inspect(
-    problem: int, x: _Cloud, y: _Cloud, sigmas: Pointer, normalise: bool, findings: Pointer
+    problem: int,
+    x: _Cloud,
+    y: _Cloud,
+    sigmas: Pointer,
+    blur: float,
+    normalise: bool,
+    findings: Pointer,
 ) -> None:
+    """Write the bits of what is found, and the numbers of points with weight in x and in y."""
     sigma = read(sigmas, problem)
-    in_x, x_size = _inspect_cloud(problem, x, normalise)
-    in_y, y_size = _inspect_cloud(problem, y, normalise)
-    size, found = x_size + y_size + sigma / WIDEST_NOISE, in_x | in_y << Y_SHIFT
+    in_x, x_count = _inspect_weights(problem, x, normalise)
+    in_y, y_count = _inspect_weights(problem, y, normalise)
+    x_mean, x_least, x_most = _inspect_norms(problem, x)
+    y_mean, y_least, y_most = _inspect_norms(problem, y)
+    most, found = maximum(x_most, y_most), in_x | in_y << Y_SHIFT
+    size = most + sigma / WIDEST_NOISE + 0 * (x_mean + y_mean)  # NaN if anything is not finite
     found |= where((size > 1 / SAFE_SIZE) & (size < SAFE_SIZE), 0, UNSAFE)
     found |= where((sigma >= 0) & (sigma < HUGE), 0, BAD_SIGMA) | where(sigma > 0, SMOOTH, 0)
-    write(findings, problem, found)
+    detail = where(sigma + blur > 0, sigma + blur, minimum(x_least, y_least))
+    found |= where(most > FAR_POINT * detail, HAS_FAR_POINT, 0)
+    found |= where(absolute(x_mean - y_mean) > SUM_ROUNDING * x_mean, 0, MAYBE_EQUAL)
+    write(findings, 3 * problem, integer(found))
+    write(findings, 3 * problem + 1, integer(x_count))
+    write(findings, 3 * problem + 2, integer(y_count))
 
 
 @helper
-def _inspect_cloud(problem: int, cloud: _Cloud, normalise: bool) -> tuple[int, float]:
-    """Return what is found in the weights, and the points' size: NaN if anything is not finite."""
-    whole, negative, absent, norms, last = real(0), real(0), real(0), real(0), real(0)
+def _inspect_weights(problem: int, cloud: _Cloud, normalise: bool) -> tuple[int, float]:
+    """Fill in the cloud's outputs. Return what is found, and the number of points with weight."""
+    whole, negative, absent, last = real(0), real(0), real(0), real(0)
     for start in range(0, cloud.size, BLOCK):
         j = block(problem, cloud.size, start)
         weight = load(cloud.given_weights, j)
         whole += total(weight, j)
         negative += total(real(weight < 0), j)
         absent += total(real(weight == 0), j)
-        norms += total(where(weight != 0, real(load(cloud.norms, j)), 0.0), j)
     write(cloud.totals, problem, whole)
-    for start in range(0, cloud.size, BLOCK):
-        j = block(problem, cloud.size, start)
-        store(cloud.weights, j, load(cloud.given_weights, j) / where(normalise, whole, 1.0))
     for start in range(0, where(absent > 0, cloud.size, 0), BLOCK):
         j = block(problem, cloud.size, start)
         last = maximum(last, largest(real(indices(start) * (load(cloud.given_weights, j) != 0)), j))
     for start in range(0, cloud.size, BLOCK):
         j = block(problem, cloud.size, start)
-        place = where(load(cloud.given_weights, j) != 0, integer(indices(start)), integer(last))
+        weight = load(cloud.given_weights, j)
+        store(cloud.weights, j, weight / where(normalise, whole, 1.0))
+        place = where(weight != 0, integer(indices(start)), integer(last))
         store(cloud.places, j, problem * cloud.size + place)
     found = where(negative > 0, NEGATIVE, 0) | where(absent > 0, SOME_ZERO, 0)
-    return found | where(absent == cloud.size, ALL_ZERO, 0), norms / (
-        cloud.size - absent
-    ) + 0 * whole
+    return found | where(absent == cloud.size, ALL_ZERO, 0), cloud.size - absent
+
+
+@helper
+def _inspect_norms(problem: int, cloud: _Cloud) -> tuple[float, float, float]:
+    """Return the weighted sum of the norms, the least above 0 (or 1 if less), and the largest."""
+    mean, least, most = real(0), real(1), real(0)
+    for start in range(0, cloud.size, BLOCK):
+        j = block(problem, cloud.size, start)
+        weight = load(cloud.weights, j)
+        norm = where(weight != 0, real(load(cloud.norms, j)), 0.0)
+        mean += total(weight * norm, j)
+        least = minimum(least, -largest(-where(norm > 0, norm, 1.0), j))
+        most = maximum(most, largest(norm, j))
+    return mean, least, most

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..._long_jobs import refuse_too_many_pairs
 from ..._solver import Plan, Transport, solve
 from ..._tensors import dot, scaled, send
 from ..common import Estimate, Request
@@ -36,6 +37,9 @@ class _Flow(NamedTuple):
 
 def flux(problem: Transport, request: Request) -> Estimate:
     wanted = request.wanted
+    # A gradient goes over the pairs within its own cloud, which may be far larger than the other.
+    for weights, needed in zip((problem.a, problem.b), _wants_directions(request), strict=True):
+        refuse_too_many_pairs(needed * weights.numel() * weights.shape[1])
     plan = solve(problem, request.schedule(EPS_PER_COST), request.tol, low_precision=True)
     distinct = plan.cost > problem.scales.resolution
     factor = plan.factor * distinct

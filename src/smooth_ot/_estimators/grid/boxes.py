@@ -100,7 +100,8 @@ def propose(clouds: Clouds, request: Request, settings: Settings, force: bool) -
     (problems, count, dim), others = clouds.x.shape, clouds.y.shape[1]
     if request.noise != "gaussian" or not 2 <= dim <= MAX_DIM:
         return None
-    flux, allowance = flux_work(count, others), settings.allowances.get(dim, 0.0)
+    flux = flux_work(*request.support_sizes or (count, others))
+    allowance = settings.allowances.get(dim, 0.0)
     deposits = (count + others) * ORDER**dim / NODES_PER_WORK
     if_true = torch.inf if force else flux - deposits
     if_high = max(if_true, PRICE_OF_TRUTH * flux - deposits, allowance) if allowance else if_true

@@ -167,4 +167,4 @@ def _outside(
         for site, index in zip(request.sites or clouds[:2], outer, strict=True)
     )
     rest = Clouds(x.where(a[..., None] > 0, centre), y.where(b[..., None] > 0, centre), a, b)
-    return rest, replace(request, sites=request.sites and (x, y)), mass
+    return rest, replace(request, sites=request.sites and (x, y), support_sizes=None), mass
