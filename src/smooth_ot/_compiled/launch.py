@@ -6,38 +6,43 @@ would compete with torch's threads, which spin for a while after each operation.
 
 import ctypes
 import dis
+import pickle
 import sys
-import threading
 import zlib
+from array import array
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
-from functools import cache, cached_property
+from contextlib import suppress
+from functools import cache, cached_property, partial
 from pathlib import Path
 from types import CodeType, FunctionType
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import numba
-import numpy as np
 import torch
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, register_jitable, typeof_impl
 
-from . import pointers  # noqa: F401  (teaches numba about tensors)
+from .arguments import WORD, numba_type, pack, unpack
+from .compiler import InnerCompiler, compile_interruptibly
 
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, but NaN and inf keep their meaning.
-_MATH = {"fastmath": {"contract", "reassoc"}, "error_model": "numpy"}
-_INNER: dict[str, Any] = {"no_cfunc_wrapper": True, "no_cpython_wrapper": True, **_MATH}
-_OUTER: dict[str, Any] = {"no_cfunc_wrapper": True, "nogil": True}
+_INNER: dict[str, Any] = {
+    "fastmath": {"contract", "reassoc"},
+    "error_model": "numpy",
+    "no_cfunc_wrapper": True,
+    "no_cpython_wrapper": True,
+    "pipeline_class": InnerCompiler,
+}
 # Waking the other threads costs about as much as this many simple operations.
 THREADED_WORK = 20_000
-_NUMBERS = {int, float, bool}
+# After about this many, a fraction of a second, compiled code returns so that Python sees Ctrl-C.
+WORK_PER_LAUNCH = 2**32
 _PACKAGE = __name__.split(".")[0]
-_compiler_lock = threading.RLock()
 
 
 def helper(function: Function) -> Function:
@@ -56,57 +61,57 @@ class parallel(Generic[Arguments]):
 
     def __init__(self, body: Callable[Concatenate[int, Arguments], None]):
         self.body: Any = body
-        self._overloads: dict[Hashable, Callable[..., None]] = {}
+        self._entries: dict[Hashable, Callable[[int, int, int, int], bool]] = {}
 
     def __call__(self, tasks: int, work: int, *args: Arguments.args, **_: Arguments.kwargs) -> None:
-        # numba's own dispatch would take longer than a small problem does.
-        key = argument_types(args)
-        if key not in self._overloads:
-            with _compiling():
-                rest = types.StarArgTuple([numba.typeof(value) for value in args])
-                self._overloads[key] = self._entry.compile((types.int64, types.int64, rest))
-        self._overloads[key](tasks, work, args)
+        words: list[int] = []
+        kinds = pack(args, words)
+        if kinds not in self._entries:
+            self._entries[kinds] = compile_interruptibly(partial(self._compile, kinds))
+        row, entry, step = array("q", words), self._entries[kinds], tasks
+        if work > WORK_PER_LAUNCH:
+            threads = torch.get_num_threads()
+            step = threads * max(1, tasks * WORK_PER_LAUNCH // (work * threads))
+        for first in range(0, tasks, step or 1):
+            if entry(first, min(first + step, tasks), work, row.buffer_info()[0]):
+                raise MemoryError("A compiled loop of smooth_ot is out of memory.")
 
     @cached_property
-    def _entry(self) -> Any:
+    def _inner(self) -> Any:
+        return numba.njit(**_INNER)(self.body)
+
+    def _compile(self, kinds: Hashable) -> Any:
         _link_torch()
-        body = numba.njit(**_INNER)(self.body)
+        given = numba_type(kinds)
         # numba cannot find a closure in its cache, so each body gets a copy of the template.
-        entry = FunctionType(_template.__code__, globals() | {"_body": body})
+        scope = globals() | {"_body": self._inner, "_given": given}
+        entry = FunctionType(_entry_template.__code__, scope)
         # It also misses edits to what a function calls or reads, so those are in the name.
-        entry.__qualname__ = f"{self.body.__module__}.{self.body.__name__}_{digest(self.body)}"
-        compiled: Any = numba.njit(**_OUTER)(entry)
+        name = f"{self.body.__module__}.{self.body.__name__}"
+        entry.__qualname__ = f"{name}_{digest(self.body)}_{zlib.crc32(str(given).encode()):08x}"
+        dispatcher: Any = numba.njit(no_cfunc_wrapper=True, nogil=True)(entry)
         with suppress(RuntimeError):  # no folder is writable: compile in each process
-            compiled.enable_caching()
-        return compiled
+            dispatcher.enable_caching()
+        with suppress(EOFError, pickle.UnpicklingError):
+            return dispatcher.compile((types.int64,) * 4)
+        dispatcher.recompile()  # forgets a cached file that was cut short, as by a full disk
+        return dispatcher.compile((types.int64,) * 4)
+
+    @cached_property
+    def _from_compiled_code(self) -> Any:
+        template = FunctionType(_nested_template.__code__, globals() | {"_body": self._inner})
+        return numba.njit(**_INNER)(template)
 
 
 @typeof_impl.register(parallel)
 def _as_dispatcher(launch: parallel[...], context: Any) -> Any:
-    return types.Dispatcher(launch._entry)
+    return types.Dispatcher(launch._from_compiled_code)
 
 
-def argument_types(values: tuple[Any, ...]) -> tuple[Any, ...]:
-    """Return what compiled code is specialised on, and refuse memory that it would misread."""
-    found: list[Any] = []
-    for value in values:
-        kind = type(value)
-        if kind in _NUMBERS:
-            found.append(kind)
-        elif isinstance(value, tuple):
-            found.append(argument_types(value))
-        elif kind is np.ndarray:
-            found.append((value.dtype, value.ndim, value.flags.c_contiguous))
-        elif value.is_contiguous():
-            found.append(value.dtype)
-        else:
-            raise ValueError("Compiled code takes only contiguous tensors.")
-    return tuple(found)
-
-
-def parts_for(problems: int, pieces: int) -> int:
-    """Return the number of tasks for each problem that keeps all threads busy."""
-    return min(pieces, -(-torch.get_num_threads() // problems))
+def parts_for(problems: int, pieces: int, work: int = 0) -> int:
+    """Return the number of tasks for each problem: enough for all threads, and each one short."""
+    rounds = 1 + work // WORK_PER_LAUNCH
+    return min(pieces, -(-torch.get_num_threads() * rounds // problems))
 
 
 @helper
@@ -117,23 +122,25 @@ def part_of(task: int, parts: int, pieces: int) -> tuple[int, int, int]:
 
 
 _body: Any = None
+_given: Any = None
 
 
-def _template(tasks: int, work: int, *arguments: Any) -> None:
-    if _run_tasks(tasks, 1 if work > THREADED_WORK else tasks, _body, arguments):  # type: ignore[call-arg]
-        raise MemoryError("A compiled loop of smooth_ot is out of memory.")
+def _entry_template(first: int, stop: int, work: int, row: int) -> Any:
+    return _run_tasks(first, stop, work > THREADED_WORK, _body, _arguments(row, _given))  # type: ignore[call-arg]
 
 
-@contextmanager
-def _compiling() -> Iterator[None]:
-    """NUMBA_DISABLE_JIT is for debugging the caller's code. Ours cannot run uncompiled."""
-    settings: Any = numba.config
-    with _compiler_lock:
-        disabled, settings.DISABLE_JIT = settings.DISABLE_JIT, False
-        try:
-            yield
-        finally:
-            settings.DISABLE_JIT = disabled
+def _nested_template(tasks: int, work: int, *arguments: Any) -> None:
+    if _run_tasks(0, tasks, work > THREADED_WORK, _body, arguments):  # type: ignore[call-arg]
+        raise MemoryError
+
+
+@intrinsic
+def _arguments(typing: Any, row: Any, given: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: list[Any]) -> Any:
+        address = builder.inttoptr(values[0], WORD.as_pointer())
+        return unpack(context, builder, signature.return_type, address, 0)
+
+    return given.instance_type(row, given), emit
 
 
 def globals_used(function: Any) -> dict[str, Any]:
@@ -172,7 +179,7 @@ def _link_torch() -> None:
 
 
 @intrinsic
-def _run_tasks(typing: Any, tasks: Any, grain: Any, body: Any, arguments: Any) -> Any:
+def _run_tasks(typing: Any, first: Any, stop: Any, threaded: Any, body: Any, arguments: Any) -> Any:
     """Call torch_parallel_for with a C callback around `body`, and tell whether a task raised."""
     signature = typing.resolve_function_type(
         body, (types.int64, *map(types.unliteral, arguments)), {}
@@ -181,14 +188,14 @@ def _run_tasks(typing: Any, tasks: Any, grain: Any, body: Any, arguments: Any) -
 
     def emit(context: Any, builder: Any, _: Any, values: list[Any]) -> Any:
         index, flag = ir.IntType(64), ir.IntType(8)
-        shared = ir.LiteralStructType([values[3].type, flag])
+        shared = ir.LiteralStructType([values[4].type, flag])
         callback_type = ir.FunctionType(ir.VoidType(), [index, index, shared.as_pointer()])
         callback = ir.Function(builder.module, callback_type, builder.module.get_unique_name("run"))
         callback.linkage = "internal"
         inner = ir.IRBuilder(callback.append_basic_block())
         start, stop, pointer = callback.args
         unpacked = cgutils.unpack_tuple(inner, inner.extract_value(inner.load(pointer), 0))
-        context.add_linking_libs([compiled.library])
+        context.add_linking_libs(compiled.library.with_callees())
         with cgutils.for_range(inner, stop, start=start) as loop:
             status, _ = context.call_internal_no_propagate(
                 inner, compiled.fndesc, signature, [loop.index, *unpacked]
@@ -197,11 +204,12 @@ def _run_tasks(typing: Any, tasks: Any, grain: Any, body: Any, arguments: Any) -
                 inner.store(flag(1), cgutils.gep_inbounds(inner, pointer, 0, 1))
         inner.ret_void()
 
-        state = cgutils.alloca_once_value(builder, builder.insert_value(shared(None), values[3], 0))
-        inputs = [index(0), values[0], values[1], callback, state]
+        state = cgutils.alloca_once_value(builder, builder.insert_value(shared(None), values[4], 0))
+        grain = builder.select(values[2], index(1), values[1])
+        inputs = [values[0], values[1], grain, callback, state]
         function_type = ir.FunctionType(ir.IntType(32), [value.type for value in inputs])
         launch = cgutils.get_or_insert_function(builder.module, function_type, "torch_parallel_for")
         builder.call(launch, inputs)
         return builder.load(cgutils.gep_inbounds(builder, state, 0, 1))
 
-    return types.int8(types.int64, types.int64, body, arguments), emit
+    return types.int8(types.int64, types.int64, types.boolean, body, arguments), emit

@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import argument_types, globals_used
+from .arguments import pack
+from .launch import globals_used
 
 Constants = tuple[tuple[str, float], ...]
 
@@ -33,7 +34,7 @@ def launch(
 
     `constants` replace the globals of those names, in `body` and in all that it calls.
     """
-    key = body, argument_types(arguments), *constants.items()
+    key = body, pack(arguments, []), *constants.items()
     if key not in _kernels:
         _kernels[key] = _kernel(body, arguments, tuple(constants.items()))
     leaves, options = _leaves(arguments), {"num_warps": warps}
