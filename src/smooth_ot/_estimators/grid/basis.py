@@ -1,7 +1,8 @@
 """The cosine basis of each box, as one small matrix for each axis and operation.
 
 On an axis of n cells, wave k has the frequency ω = πk/n, and is cos(ω(i + ½)) at cell i. Its
-slope vanishes at the walls, so no mass flows through them.
+slope vanishes at the walls, so no mass flows through them. A wave's gain is the factor by which
+smoothing multiplies it.
 """
 
 import math
@@ -26,45 +27,42 @@ from ..._compiled.primitives import (
     sqrt,
     where,
 )
-from .loops import cosine, single
+from .loops import ORDER, cosine, to_float32
 from .splines import Grid
 
 # The kinds of matrix. Each is followed by its transpose, which for the first is its inverse.
 TO_WAVES, FROM_WAVES = 0, 1
 SMOOTH_TO_WAVES, SMOOTH_FROM_WAVES = 2, 3  # also multiply each wave by its gain
-DESCENT, DIVERGENCE = 4, 5  # minus the derivative of a sum of waves, and its adjoint
-KINDS = 6
+MINUS_DERIVATIVE, DIVERGENCE = 4, 5  # minus the derivative of a sum of waves, and its adjoint
+NUM_KINDS = 6
 PI = math.pi
-# Fainter waves are dropped, before their products become subnormal numbers, which are slow.
-FAINT = 1e-7
-# Gains end gently, as 1 − (k/n) to this power. A sheer end would ring through the whole box.
-TAPER = 16
+# Waves with less gain are dropped, as their products would be subnormal numbers, which are slow.
+MIN_GAIN = 1e-7
+# The last waves fade as 1 − (k/n)^TAPER_POWER. An abrupt end would ring through the whole box.
+TAPER_POWER = 16
 
 
-def matrices(grid: Grid, widths: Tensor, order: int) -> Tensor:
-    """Return (B, D, KINDS, side²), each matrix packed by its own axis's size.
+def matrices(grid: Grid, widths: Tensor) -> Tensor:
+    """Return (B, D, NUM_KINDS, side²), each matrix packed by its own axis's size.
 
     A wave's gain adds Gaussian noise of the width `widths` (B, 1), in cells, and undoes the
-    blur of a B-spline of that `order`.
+    blur of the B-spline that deposited the points.
     """
     problems, dim = grid.sizes.shape
-    out = widths.new_empty(problems, dim, KINDS, grid.side**2, dtype=torch.float32)
+    out = widths.new_empty(problems, dim, NUM_KINDS, grid.side**2, dtype=torch.float32)
     tables = widths.new_empty(problems, dim, 7 * grid.side)
     shape = dim, grid.side
-    _fill(grid.triton, problems * dim, grid.side**2, grid.sizes, shape, widths, order, tables, out)
+    _fill_matrices(
+        grid.triton, problems * dim, grid.side**2, grid.sizes, shape, widths, tables, out
+    )
     return out
 
 
 @program
-def _fill(
-    task: int,
-    sizes: Pointer,
-    shape: Any,
-    widths: Pointer,
-    order: int,
-    tables: Pointer,
-    out: Pointer,
+def _fill_matrices(
+    task: int, sizes: Pointer, shape: Any, widths: Pointer, tables: Pointer, out: Pointer
 ) -> None:
+    """Fill the matrices of one axis of one problem. `tables` is scratch space."""
     dim, side = shape
     size, width = read(sizes, task), read(widths, task // dim)
     step = real(PI) / (2 * size)
@@ -82,9 +80,9 @@ def _fill(
         j, k = block(0, size, start), indices(start)
         half = step * k
         sinc = where(k > 0, _sine(tables, cosines, size, k, j) / half, 1.0)
-        gain = exp(-2 * half * half * width * width - order * log(sinc))
-        gain *= where(k > 0, 1 - exp(TAPER * log(real(k) / size)), 1.0)
-        scatter(tables, gains + k, j, where(gain > FAINT, gain, 0.0))
+        gain = exp(-2 * half * half * width * width - ORDER * log(sinc))
+        gain *= where(k > 0, 1 - exp(TAPER_POWER * log(real(k) / size)), 1.0)
+        scatter(tables, gains + k, j, where(gain > MIN_GAIN, gain, 0.0))
 
     area = side * side
     for start in range(0, size * size, BLOCK):
@@ -96,10 +94,10 @@ def _fill(
         descent = gather(tables, cotangents + row + column + 1, j)
         descent += gather(tables, cotangents + (row - column + 2 * size) % (2 * size), j)
         smooth = wave * gather(tables, gains + row, j)
-        places = KINDS * area * task, area, row * size + column, column * size + row
-        _put(out, places, TO_WAVES, j, wave)
-        _put(out, places, SMOOTH_TO_WAVES, j, smooth)
-        _put(out, places, DESCENT, j, descent)
+        places = NUM_KINDS * area * task, area, row * size + column, column * size + row
+        _store_with_transpose(out, places, TO_WAVES, j, wave)
+        _store_with_transpose(out, places, SMOOTH_TO_WAVES, j, smooth)
+        _store_with_transpose(out, places, MINUS_DERIVATIVE, j, descent)
 
 
 @helper
@@ -108,7 +106,7 @@ def _sine(tables: Pointer, cosines: int, size: int, m: Values, j: Any) -> Values
 
 
 @helper
-def _put(out: Pointer, places: Any, kind: int, j: Any, entries: Values) -> None:
+def _store_with_transpose(out: Pointer, places: Any, kind: int, j: Any, entries: Values) -> None:
     first, area, entry, transposed = places
-    scatter(out, first + kind * area + entry, j, single(entries))
-    scatter(out, first + (kind + 1) * area + transposed, j, single(entries))
+    scatter(out, first + kind * area + entry, j, to_float32(entries))
+    scatter(out, first + (kind + 1) * area + transposed, j, to_float32(entries))

@@ -1,4 +1,4 @@
-"""The primitives of `loops.py`, as Triton compiles them."""
+"""The functions of `loops.py`, as Triton compiles them."""
 
 from typing import Any
 
@@ -13,7 +13,7 @@ TILE = 32
 PLANE = ORDER * ORDER
 
 
-def single(values: Values) -> Values:
+def to_float32(values: Values) -> Values:
     return tl.cast(values, tl.float32)
 
 
@@ -49,7 +49,7 @@ def apply_along(
     tl.debug_barrier()
 
 
-def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer) -> None:
+def spread_weights(stencils: Any, problem: int, first: int, stop: int, weights: Pointer) -> None:
     for start in range(first, stop, BLOCK // 32):
         point = start + tl.arange(0, BLOCK // 32)[:, None]
         inside, nodes, shares, area = _plane(stencils, problem, point, stop, -1)
@@ -59,7 +59,7 @@ def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer)
             tl.atomic_add(nodes + node * area, shares * share, mask=inside, sem="relaxed")
 
 
-def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: Any) -> None:
+def sample_field(stencils: Any, problem: int, first: int, stop: int, axis: int, out: Any) -> None:
     target, axes = out
     for start in range(first, stop, BLOCK // 32):
         point, outer = start + tl.arange(0, BLOCK // 32)[:, None], stencils.dim - 2
@@ -74,6 +74,7 @@ def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: A
 
 
 def _layers(stencils: Any) -> Any:
+    """Return the number of 8 by 8 planes in a stencil, which is 8^(D − 2)."""
     return 1 << 3 * tl.maximum(stencils.dim - 2, 0)
 
 

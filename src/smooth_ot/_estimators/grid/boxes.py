@@ -23,38 +23,40 @@ MAX_DIM = 6
 PAIR_WORK, FLUX_WORK = 16, 1.5e6
 # The nodes of stencils that are deposited or interpolated in one unit of work.
 NODES_PER_WORK = 4
-# Where flux would read high, the grid may take this many times as long.
-PRICE_OF_TRUTH = 4
+# Where flux would overestimate, the grid may take this many times as long as flux.
+MAX_SLOWDOWN = 4
 
 
 class Settings(NamedTuple):
     iterations: int
     tolerance: float  # the relative error at which the iterations stop early
-    coarsest: float  # the length of a large box's cells, in sigmas
+    max_spacing: float  # the length of a large box's cells, in sigmas
     cheap_cells: float  # a small box's cells are made finer until it has about this many
-    # For each dimension: the work that is granted where flux would read high, to any clouds.
+    # By dimension: the work that is allowed where flux would overestimate, however few the points.
     allowances: dict[int, float]
 
 
-# With cells of 1.25 sigmas, the weights' gradient for near copies can be 15% off. Up to 3-D,
-# the allowances reach the sigma at which some hundreds of points are sparse enough for flux. In
-# 4-D they cover a box of 15 sigmas.
+# Cells are no longer than 1.15 sigmas because at 1.25, the weights' gradient for nearly equal
+# clouds can be 15% off. Up to 3-D, the allowances reach the sigma at which some hundreds of points
+# are sparse enough for flux. In 4-D they cover a box of 15 sigmas.
 TRAINING = Settings(20, 0.01, 1.15, 2500, {2: 3e8, 3: 3e8, 4: 4e7})
-# The lower bound rests on the critic's steepest slope, which converges slowly.
+# Bounds need many iterations, as the lower one rests on the critic's steepest slope.
 MEASURING = Settings(250, 0.0, 1.0, 1e5, dict.fromkeys(range(2, MAX_DIM + 1), 1e9))
 
 
 class Layout(NamedTuple):
+    """Each problem's box, and where its points lie in it."""
+
     grid: Grid
     settings: Settings
     places: Tensor  # (B, N + M, D), float64: the points' coordinates in the box, in cells
     weights: Tensor  # (B, N + M): those of y are negative
-    # The rest is as in the survey.
+    # `survey.Survey` describes the rest.
     origin: Tensor
     offset: Tensor
     cell: Tensor
-    least: Tensor
-    most: Tensor
+    mean_gap: Tensor
+    rms_distance: Tensor
     thinness: Tensor
 
     def places_of(self, points: Tensor) -> Tensor:
@@ -62,10 +64,10 @@ class Layout(NamedTuple):
 
 
 class Proposal(NamedTuple):
-    """A layout for all problems, which is of use only if all are chosen."""
+    """A layout for all problems, which can be solved only if the grid is chosen for each."""
 
     layout: Layout
-    summary: Tensor  # (B, survey.SUMMARY)
+    summary: Tensor  # (B, survey.SUMMARY_SIZE)
     any_chosen: bool
     all_chosen: bool
     any_oversized: bool
@@ -102,24 +104,27 @@ def propose(clouds: Clouds, request: Request, settings: Settings, force: bool) -
         return None
     flux, allowance = flux_work(count, others), settings.allowances.get(dim, 0.0)
     deposits = (count + others) * ORDER**dim / NODES_PER_WORK
-    if_true = torch.inf if force else flux - deposits
-    if_high = max(if_true, PRICE_OF_TRUTH * flux - deposits, allowance) if allowance else if_true
-    if box_work([ORDER] * dim) > if_high:
+    budget = torch.inf if force else flux - deposits
+    budget_if_flux_high = budget
+    if allowance:
+        budget_if_flux_high = max(budget, MAX_SLOWDOWN * flux - deposits, allowance)
+    if box_work([ORDER] * dim) > budget_if_flux_high:
         return None
 
     points = clouds.a.new_empty(problems, count + others, dim)
     points[:, :count], points[:, count:] = clouds.x, clouds.y
     weights = torch.cat([clouds.a, -clouds.b], 1)
     # Above 3-D most boxes are too large, and cropping is tried only to save a long flux.
-    oversized = allowance if allowance and (dim <= 3 or flux > 10 * allowance) else torch.inf
+    crop_above = allowance if allowance and (dim <= 3 or flux > 10 * allowance) else torch.inf
     rules = survey.Rules(
-        if_true, if_high, oversized, settings.coarsest, float(settings.cheap_cells)
+        budget, budget_if_flux_high, crop_above, settings.max_spacing, float(settings.cheap_cells)
     )
     found = survey.survey(request, points, weights, count, rules)
     cells, side, chosen, declined, too_large = found.summary.amax(0).tolist()
     grid = Grid(found.sizes, cells, side, request.triton)
-    measured = found.origin, found.offset, found.cell, found.least, found.most, found.thinness
-    boxes = Layout(grid, settings, points, weights, *measured)
+    frame = found.origin, found.offset, found.cell
+    measures = found.mean_gap, found.rms_distance, found.thinness
+    boxes = Layout(grid, settings, points, weights, *frame, *measures)
     return Proposal(boxes, found.summary, bool(chosen), not declined, bool(too_large))
 
 

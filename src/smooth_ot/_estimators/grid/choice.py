@@ -10,19 +10,21 @@ from . import cropping, survey
 from .boxes import TRAINING, Layout, box_work, layout, propose
 from .points import estimate
 
-# Where the means' gap is this share of the typical distance between x and y, most mass moves far.
-# Noise of the second share of the way then changes the value by about 1% at most.
-ALIGNED, UNNOTICED_NOISE = 0.6, 1 / 24
+# If the gap between the means is this share of the root mean square distance between x and y, most
+# mass moves far in one direction.
+MIN_GAP_SHARE = 0.6
+# Sigma can then be raised to this share of the gap, which changes the value by about 1% at most.
+SIGMA_PER_GAP = 1 / 24
 
 
-def auto(clouds: Clouds, request: Request, otherwise: Estimator) -> Estimate:
-    """Estimate each problem by the grid or by `otherwise`, whatever its batch mates take.
+def auto(clouds: Clouds, request: Request, fallback: Estimator) -> Estimate:
+    """Estimate each problem by the grid or by `fallback`, independently of the rest of the batch.
 
     The host reads once, unless the problems differ in that choice or a box is oversized.
     """
     proposal = propose(clouds, request, TRAINING, False)
     if proposal is None or not (proposal.any_chosen or proposal.any_oversized):
-        return otherwise(clouds, request)
+        return fallback(clouds, request)
     if proposal.all_chosen and not proposal.any_oversized:
         return estimate(clouds, request, proposal.layout)
 
@@ -32,36 +34,41 @@ def auto(clouds: Clouds, request: Request, otherwise: Estimator) -> Estimate:
     for row, summary in enumerate(proposal.summary.tolist()):
         chosen, part = summary[survey.CHOSEN], None
         if summary[survey.OVERSIZED]:
-            whole = proposal.layout
-            part = _oversized(*select(clouds, request, [row]), otherwise, whole, row, bool(chosen))
+            one = select(clouds, request, [row])
+            part = _on_smaller_boxes(*one, fallback, proposal.layout, row, bool(chosen))
         if part is None:
             (on_grid if chosen else elsewhere).append(row)
         else:
             solved.append(row)
             parts.append(part)
-    del proposal
-    for rows, estimator in ((on_grid, forced), (elsewhere, otherwise)):
+    del proposal  # frees its float64 copy of the points
+    for rows, estimator in ((on_grid, forced), (elsewhere, fallback)):
         if rows:
             solved += rows
             parts.append(estimator(*select(clouds, request, rows)))
     return joined(parts, solved)
 
 
-def _oversized(
-    clouds: Clouds, request: Request, otherwise: Estimator, whole: Layout, row: int, fits: bool
+def _on_smaller_boxes(
+    clouds: Clouds, request: Request, fallback: Estimator, whole: Layout, row: int, fits: bool
 ) -> Estimate | None:
-    """Estimate one problem on smaller boxes than its own, if there is a way."""
-    gap, most, sigma = torch.cat([whole.least[row], whole.most[row], request.sigma[0]]).tolist()
-    if gap > ALIGNED * most and UNNOTICED_NOISE * gap > 1.1 * sigma:  # so, only once
-        wider = replace(request, sigma=torch.full_like(request.sigma, UNNOTICED_NOISE * gap))
-        found = auto(clouds, wider, otherwise)
+    """Estimate one problem on smaller boxes than its own, or return None.
+
+    `fits` says whether its whole box, row `row` of `whole`, would be affordable too.
+    """
+    lengths = whole.mean_gap[row], whole.rms_distance[row], request.sigma[0]
+    gap, rms_distance, sigma = torch.cat(lengths).tolist()
+    # The factor 1.1 keeps the recursive call from raising sigma again.
+    if gap > MIN_GAP_SHARE * rms_distance and SIGMA_PER_GAP * gap > 1.1 * sigma:
+        wider = replace(request, sigma=torch.full_like(request.sigma, SIGMA_PER_GAP * gap))
+        found = auto(clouds, wider, fallback)
         return found._replace(sigma=None if found.sigma is None else torch.zeros_like(found.sigma))
-    rival = box_work(whole.grid.sizes[row].tolist()) if fits else torch.inf
-    core = cropping.find_core(clouds.x[0], clouds.y[0], sigma, rival)
+    uncropped_work = box_work(whole.grid.sizes[row].tolist()) if fits else torch.inf
+    core = cropping.find_core(clouds.x[0], clouds.y[0], sigma, uncropped_work)
     if core is None:
         return None
-    cropped = cropping.estimate(clouds, request, core, forced, partial(auto, otherwise=otherwise))
-    return cropped and cropped._replace(value=cropped.value.clamp(gap, most))
+    cropped = cropping.estimate(clouds, request, core, forced, partial(auto, fallback=fallback))
+    return cropped and cropped._replace(value=cropped.value.clamp(gap, rms_distance))
 
 
 def forced(clouds: Clouds, request: Request) -> Estimate:

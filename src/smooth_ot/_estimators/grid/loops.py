@@ -1,4 +1,4 @@
-"""The grid's own primitives, as numba compiles them. `blocks.py` has the same names for Triton."""
+"""The grid's inner loops, as numba compiles them. `blocks.py` has the same names for Triton."""
 
 import math
 from typing import Any
@@ -10,12 +10,12 @@ from ..._compiled.lanes import NARROW, full_narrow, lane, load_narrow, store_nar
 from ..._compiled.primitives import Pointer, Values
 
 TRITON_TWIN = "smooth_ot._estimators.grid.blocks"
-# The nodes that a point reaches along each axis: the order of the B-spline, and one vector.
+# The nodes that a point reaches along each axis: the B-spline's order, and one SIMD vector.
 ORDER = NARROW
 
 
 @helper
-def single(values: Values) -> Values:
+def to_float32(values: Values) -> Values:
     return np.float32(values)
 
 
@@ -77,7 +77,7 @@ def _eight_rows(left: Pointer, at: int, last: int, size: int, panel: Any) -> Any
 
 
 @helper
-def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer) -> None:
+def spread_weights(stencils: Any, problem: int, first: int, stop: int, weights: Pointer) -> None:
     """Add the weights of the points from `first` to `stop` to the nodes around them."""
     (offsets, layers, step), field = _layers(stencils, problem), stencils.field
     for point in range(first, stop):
@@ -90,7 +90,7 @@ def spread(stencils: Any, problem: int, first: int, stop: int, weights: Pointer)
 
 
 @helper
-def sample(stencils: Any, problem: int, first: int, stop: int, axis: int, out: Any) -> None:
+def sample_field(stencils: Any, problem: int, first: int, stop: int, axis: int, out: Any) -> None:
     """Interpolate the field at those points, or its derivatives along the axes from `axis` on.
 
     `out` holds a pointer, and how many numbers it takes for a point. The axis −1 is the value.

@@ -18,22 +18,25 @@ from torch import Tensor
 
 from . import basis, steps
 from .splines import Grid
-from .steps import SHRINKAGE, SPARE, STATE, STEPS, WORK
+from .steps import NUM_STEPS, POTENTIAL, SHRINKAGE, VECTORS, WORK
 
-# A task's part of all fields then stays in a core's cache, and fills a multiprocessor.
+# With so many cells, a task's fields stay in a CPU core's cache, and fill a GPU's multiprocessor.
 CELLS_PER_TASK = 2**13
 
 
 class Solution(NamedTuple):
     value: Tensor  # (B, 1)
     critic: Tensor  # (B, cells), float32: the value's gradient in the masses
-    width_gradient: Tensor  # (B, 1)
+    width_gradient: Tensor  # (B, 1): in the noise's width
     state: steps.State
 
     def bounds(self) -> tuple[Tensor, Tensor]:
-        """Return the dual value of the critic scaled to a slope of 1, and the length of a flow."""
+        """Return a lower and an upper bound, (B, 1) each.
+
+        They are the dual value of the critic scaled to a slope of 1, and the length of a flow.
+        """
         fields, results, dim = self.state.fields, self.state.results, self.state.dim
-        z, descent = fields[:, STATE:].split(dim, 1)
+        z, descent = fields[:, VECTORS:].split(dim, 1)
         flow = torch.addcmul(descent, z, 1 - 2 * fields[:, SHRINKAGE, None])  # its divergence is s
         length = flow.square_().sum(1).sqrt_().sum(1, dtype=torch.float64)
         slope = descent.square().sum(1).amax(1).sqrt() * results[:, steps.INVERSE_THRESHOLD]
@@ -43,7 +46,7 @@ class Solution(NamedTuple):
 def numbers_held(grid: Grid) -> int:
     """Return the float32 numbers that `solve` holds for one problem."""
     dim = grid.sizes.shape[1]
-    return (STATE + 2 * dim) * grid.cells + dim * basis.KINDS * grid.side**2
+    return (VECTORS + 2 * dim) * grid.cells + dim * basis.NUM_KINDS * grid.side**2
 
 
 def solve(
@@ -51,27 +54,26 @@ def solve(
     masses: Tensor,
     widths: Tensor,
     thinness: Tensor,
-    order: int,
     iterations: int,
     tolerance: float,
 ) -> Solution:
     """Move the signed `masses` (B, cells), after Gaussian noise of `widths` (B, 1) cells.
 
-    The masses sum to 0, and their absolute values to about 1 unless all are 0. `order` is that of
-    the B-spline that has blurred them already, or 0. A box has two axes or more, and its last size
-    is a multiple of 8. A problem stops after `iterations`, or once its value seems to be within
-    the relative `tolerance`. `thinness` (B, 1) is 0 but for flows that are long and thin, up to 1.
+    The masses come from `splines.deposit`. They sum to 0, and their absolute values to about 1
+    unless all are 0. A box has two axes or more, and its last size is a multiple of 8. A problem
+    stops after `iterations`, or once its estimated relative error is under `tolerance`.
+    `thinness` (B, 1) runs from 0 to 1, where all mass moves far in one direction.
     """
     problems, dim = grid.sizes.shape
     parts = min(grid.side, math.ceil(grid.cells / CELLS_PER_TASK))
     state = steps.State(
-        fields=masses.new_zeros(problems, STATE + 2 * dim, grid.cells, dtype=torch.float32),
-        matrices=basis.matrices(grid, widths, order),
+        fields=masses.new_zeros(problems, VECTORS + 2 * dim, grid.cells, dtype=torch.float32),
+        matrices=basis.matrices(grid, widths),
         sizes=grid.sizes,
         thinness=thinness,
-        sums=widths.new_zeros(problems, iterations + 1, steps.SUMS, parts),
+        sums=widths.new_zeros(problems, iterations + 1, steps.NUM_SUMS, parts),
         last=grid.sizes.new_full((problems,), iterations),
-        results=widths.new_zeros(problems, steps.RESULTS),
+        results=widths.new_zeros(problems, steps.NUM_RESULTS),
         dim=dim,
         cells=grid.cells,
         side=grid.side,
@@ -80,11 +82,14 @@ def solve(
         tolerance=tolerance,
     )
     state.fields[:, WORK] = masses
+    # Tasks that share a problem can wait for each other only between launches.
     # An iteration's last two steps share a launch, except at first, where τ needs all tasks' sums.
-    end = STEPS * (iterations + 1) + 3
-    starts = [step for step in range(end) if step % STEPS < 4 or step == 4] if parts > 1 else [0]
+    end = NUM_STEPS * (iterations + 1) + 3
+    starts = [0]
+    if parts > 1:
+        starts = [step for step in range(end) if step % NUM_STEPS < 4 or step == 4]
     for first, stop in zip(starts, [*starts[1:], end], strict=True):
         steps.advance(grid.triton, problems * parts, grid.cells // parts, state, first, stop)
-    value, inverse_threshold, _, widening = state.results.split(1, 1)
-    critic = state.fields[:, SPARE] * inverse_threshold.float()
-    return Solution(value, critic, widths * widening, state)
+    value, inverse_threshold, _, width_rate = state.results.split(1, 1)
+    critic = state.fields[:, POTENTIAL] * inverse_threshold.float()
+    return Solution(value, critic, widths * width_rate, state)

@@ -1,7 +1,8 @@
 """Carrying weights from points to a grid's nodes and fields back, by a B-spline, in linear time.
 
-Places are in cells, with node i at i. Places and masses are float64, because the deposits of two
-near copies cancel in all but their last digits.
+A node is the centre of a cell. A point's place is its position in cells, with node i at i. Its
+stencil is the ORDER nodes along each axis that its spline covers. Places and masses are float64,
+because the deposits of two nearly equal clouds cancel in all but their last digits.
 """
 
 import math
@@ -13,10 +14,10 @@ from torch import Tensor
 
 from ..._compiled import parts_for, program
 from ..._compiled.primitives import Pointer
-from .loops import ORDER, sample, spread
+from .loops import ORDER, sample_field, spread_weights
 
 # A point must be more than this many cells from the box's walls, for its stencil to fit.
-REACH = (ORDER - 1) / 2
+STENCIL_RADIUS = (ORDER - 1) / 2
 # On a GPU: the points of one task, which are a few blocks.
 POINTS_PER_TASK = 256
 
@@ -33,7 +34,7 @@ class Grid(NamedTuple):
 class _Stencils(NamedTuple):
     field: Pointer
     places: Pointer
-    table: Pointer
+    table: Pointer  # the spline's coefficients, from `_polynomials`
     sizes: Pointer
     dim: int
     cells: int
@@ -42,15 +43,16 @@ class _Stencils(NamedTuple):
 def deposit(grid: Grid, places: Tensor, weights: Tensor) -> Tensor:
     """Return the field of masses for points at `places` (B, n, D), with `weights` (B, n)."""
     problems, count = weights.shape
-    # Only a GPU's additions are atomic. CPU threads get a field each, if points outnumber cells.
-    parts = _parts(grid, count) if grid.triton or count > grid.cells else 1
-    fields = 1 if grid.triton else parts
+    if grid.triton:  # additions are atomic, so a problem's tasks share one field
+        fields, tasks_per_field = 1, -(-count // POINTS_PER_TASK)
+    else:  # each thread needs a field of its own, which pays only if points outnumber cells
+        fields, tasks_per_field = parts_for(problems, count) if count > grid.cells else 1, 1
     if fields > 1:
         grid = grid._replace(sizes=grid.sizes.repeat_interleave(fields, 0))
-    masses = weights.new_zeros(problems * fields, grid.cells)
+    masses, parts = weights.new_zeros(problems * fields, grid.cells), fields * tasks_per_field
     stencils, work = _stencils(grid, masses, places), count * ORDER ** places.shape[2]
-    tasks, sharing = problems * parts, parts // fields
-    _deposit(grid.triton, tasks, work, stencils, parts, sharing, count, weights.contiguous())
+    tasks, weights = problems * parts, weights.contiguous()
+    _deposit(grid.triton, tasks, work, stencils, parts, tasks_per_field, count, weights)
     return masses.view(problems, fields, -1).sum(1) if fields > 1 else masses
 
 
@@ -66,14 +68,11 @@ def differentiate(grid: Grid, field: Tensor, places: Tensor) -> Tensor:
 
 def _interpolate(grid: Grid, field: Tensor, places: Tensor, axis: int, axes: int) -> Tensor:
     problems, count, dim = places.shape
-    out, parts = field.new_empty(problems, count, axes), _parts(grid, count)
+    out = field.new_empty(problems, count, axes)
+    parts = -(-count // POINTS_PER_TASK) if grid.triton else parts_for(problems, count)
     stencils, work = _stencils(grid, field, places), count * ORDER**dim
     _sample(grid.triton, problems * parts, work, stencils, parts, count, axis, axes, out)
     return out
-
-
-def _parts(grid: Grid, count: int) -> int:
-    return -(-count // POINTS_PER_TASK) if grid.triton else parts_for(len(grid.sizes), count)
 
 
 def _stencils(grid: Grid, field: Tensor, places: Tensor) -> _Stencils:
@@ -83,10 +82,10 @@ def _stencils(grid: Grid, field: Tensor, places: Tensor) -> _Stencils:
 
 @program
 def _deposit(
-    task: int, stencils: _Stencils, parts: int, sharing: int, count: int, weights: Pointer
+    task: int, stencils: _Stencils, parts: int, tasks_per_field: int, count: int, weights: Pointer
 ) -> None:
     first, stop = task * count // parts, (task + 1) * count // parts
-    spread(stencils, task // sharing, first, stop, weights)
+    spread_weights(stencils, task // tasks_per_field, first, stop, weights)
 
 
 @program
@@ -94,7 +93,7 @@ def _sample(
     task: int, stencils: _Stencils, parts: int, count: int, axis: int, axes: int, out: Pointer
 ) -> None:
     first, stop = task * count // parts, (task + 1) * count // parts
-    sample(stencils, task // parts, first, stop, axis, (out, axes))
+    sample_field(stencils, task // parts, first, stop, axis, (out, axes))
 
 
 @cache

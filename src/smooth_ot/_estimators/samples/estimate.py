@@ -14,42 +14,43 @@ from ..noise import Noise
 from .pooling import Pool
 from .surpluses import surpluses
 
-# W1 has a rougher gradient, so it takes over only from a value that is clearly too high.
-CAP_MARGIN = 1.05
-# Or where the noise is this small beside it: the pool's gradient is then lost in rounding.
+# W1 without noise is an upper bound, and the gap between the means a lower one. W1 has a rougher
+# gradient, so a bound replaces only a value that is beyond it by this factor.
+BOUND_MARGIN = 1.05
+# W1 also takes over where sigma is this small beside it, as the pool's gradient is then rounding.
 NEGLIGIBLE_SIGMA = 1e-6
-# With a tighter tolerance, the caller wants the exact derivative of the value, however long.
+# With a tighter tolerance, the caller wants the exact derivative, so it is not clipped.
 EXACT_TOL = 1e-4
 
 Divergence = Callable[[Transport, Request], Estimate]
 
 
-def samples(problem: Transport, request: Request, between: Divergence) -> Estimate:
+def samples(problem: Transport, request: Request, solve_divergence: Divergence) -> Estimate:
     """Noisy clouds lie too far apart in high dimensions, so W1, an upper bound, caps the value."""
-    noisy, scales = _between_noisy_clouds(problem, request, between), problem.scales
+    noisy, scales = _between_noisy_clouds(problem, request, solve_divergence), problem.scales
     cap = divergence(problem, replace(request, blur=None))
     negligible = request.sigma * scales.mass < NEGLIGIBLE_SIGMA * cap.value
-    estimate = choose(negligible | (CAP_MARGIN * cap.value < noisy.value), cap, noisy)
+    estimate = choose(negligible | (BOUND_MARGIN * cap.value < noisy.value), cap, noisy)
     if request.tol >= EXACT_TOL:
-        estimate = _within_largest_slopes(estimate, problem)
+        estimate = _clip_gradients(estimate, problem)
     if problem.reach is not None:
         return estimate
-    # The pool can miss the thin slivers in which near copies differ under uniform noise.
+    # The pool can miss the thin slivers in which similar clouds differ under uniform noise.
     floor = _gap_between_means(problem)
-    return choose(CAP_MARGIN * estimate.value + scales.resolution < floor.value, floor, estimate)
+    return choose(BOUND_MARGIN * estimate.value + scales.resolution < floor.value, floor, estimate)
 
 
-def _within_largest_slopes(estimate: Estimate, problem: Transport) -> Estimate:
+def _clip_gradients(estimate: Estimate, problem: Transport) -> Estimate:
     """A point's true gradient is no longer than the mass that it moves. A sparse pool's can be."""
 
-    def bounded(gradient: Tensor | None, own: Tensor, other: Tensor) -> Tensor | None:
+    def clipped(gradient: Tensor | None, own: Tensor, other: Tensor) -> Tensor | None:
         if gradient is None:
             return None
-        most = own if problem.reach is None else own.maximum((own * total(other)).sqrt())
-        return scaled(gradient, divide(most, norms(gradient).double()).clamp_(max=1))
+        max_length = own if problem.reach is None else own.maximum((own * total(other)).sqrt())
+        return scaled(gradient, divide(max_length, norms(gradient).double()).clamp_(max=1))
 
     a, b = problem.a, problem.b
-    return estimate._replace(x=bounded(estimate.x, a, b), y=bounded(estimate.y, b, a))
+    return estimate._replace(x=clipped(estimate.x, a, b), y=clipped(estimate.y, b, a))
 
 
 def _gap_between_means(problem: Transport) -> Estimate:
@@ -61,7 +62,9 @@ def _gap_between_means(problem: Transport) -> Estimate:
     return Estimate(value, x, y, critic[:, :size], -critic[:, size:], 0 * value)
 
 
-def _between_noisy_clouds(problem: Transport, request: Request, between: Divergence) -> Estimate:
+def _between_noisy_clouds(
+    problem: Transport, request: Request, solve_divergence: Divergence
+) -> Estimate:
     noise = Noise(request)
     pool = Pool(problem, request.sigma, request.draws, noise)
     size, points, noisy = problem.x.shape[1], pool.points, pool.noisy
@@ -72,10 +75,11 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
     on_pool = replace(problem, x=noisy * sigma, y=noisy * sigma, a=p, b=q)
     # Under reach the common mass stays, as it changes the price of the rest.
     found = (
-        _between_surpluses(on_pool, inner, between)
+        _between_surpluses(on_pool, inner, solve_divergence)
         if problem.reach is None
-        else between(on_pool, inner)
+        else solve_divergence(on_pool, inner)
     )
+    # Here and below, `in_x` is the gradient in x. `in_blur` is that in sigma through the blur.
     value, in_x, in_y, in_p, in_q, in_blur = found
     if in_x is None or in_y is None or in_p is None or in_q is None or in_blur is None:
         return Estimate(value)
@@ -83,12 +87,12 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
     in_masses = torch.stack([in_p, in_q], 2)
     if noise.gaussian:
         # The chain rule, through noisy = point + sigma z and through the pool's weights.
-        pull_on_points, in_weights, pull_on_noisy = pool.backward(in_masses)
-        in_noisy = in_x + in_y + pull_on_noisy / sigma
-        stretch = _dot(pull_on_points, points) + _dot(pull_on_noisy, noisy)
-        in_sigma = _dot(in_noisy, pool.z) - stretch / request.sigma
+        points_gradient, in_weights, noisy_gradient = pool.backward(in_masses)
+        in_noisy = in_x + in_y + noisy_gradient / sigma
+        through_units = _dot(points_gradient, points) + _dot(noisy_gradient, noisy)
+        in_sigma = _dot(in_noisy, pool.z) - through_units / request.sigma
         owners = pool.owner[..., None].expand_as(in_noisy)
-        in_points = (pull_on_points / sigma).scatter_add_(1, owners, in_noisy)
+        in_points = (points_gradient / sigma).scatter_add_(1, owners, in_noisy)
     else:
         # Those weights have kinks or jumps. By duality, each point averages the critic's slope.
         if problem.reach is None:
@@ -97,9 +101,9 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
         else:
             x_slopes, y_slopes = _per_mass(in_x, p), _per_mass(in_y, q)
         slopes = torch.cat(
-            [pool.over_pool(x_slopes)[:, :size], pool.over_pool(y_slopes)[:, size:]], 1
+            [pool.mean_over_pool(x_slopes)[:, :size], pool.mean_over_pool(y_slopes)[:, size:]], 1
         )
-        in_points, in_weights = scaled(slopes, problem.weights), pool.over_pool(in_masses)
+        in_points, in_weights = scaled(slopes, problem.weights), pool.mean_over_pool(in_masses)
         in_sigma = _dot(in_x + in_y, noisy) - _dot(in_points, points)
     in_a, in_b = in_weights[:, :size, 0], in_weights[:, size:, 1]
     if request.sites is not None:
@@ -110,15 +114,19 @@ def _between_noisy_clouds(problem: Transport, request: Request, between: Diverge
     return Estimate(value, in_points[:, :size], in_points[:, size:], in_a, in_b, in_blur + in_sigma)
 
 
-def _between_surpluses(on_pool: Transport, request: Request, between: Divergence) -> Estimate:
+def _between_surpluses(
+    on_pool: Transport, request: Request, solve_divergence: Divergence
+) -> Estimate:
     """Move only what one smoothed cloud has more of than the other. W1 depends on nothing else."""
     (x_index, a), (y_index, b), moved = surpluses(on_pool.a, on_pool.b)
     x, y = take(on_pool.x, x_index), take(on_pool.x, y_index)
-    value, in_x, in_y, f, g, in_blur = between(replace(on_pool, x=x, y=y, a=a, b=b), request)
+    value, in_x, in_y, f, g, in_blur = solve_divergence(
+        replace(on_pool, x=x, y=y, a=a, b=b), request
+    )
     if in_x is None or in_y is None or f is None or g is None or in_blur is None:
         return Estimate(moved * value)
 
-    def spread(index: Tensor, values: Tensor) -> Tensor:
+    def to_pool(index: Tensor, values: Tensor) -> Tensor:
         out = values.new_zeros(*on_pool.a.shape, *values.shape[2:])
         out.flatten(0, 1).index_add_(0, index.flatten(), values.flatten(0, 1))
         return out
@@ -126,10 +134,10 @@ def _between_surpluses(on_pool: Transport, request: Request, between: Divergence
     def critic(index: Tensor, shares: Tensor, potential: Tensor) -> Tensor:
         """Differentiate in one side's surplus, which changes both its shares and `moved`."""
         slope = potential - dot(shares, potential) + value / 2
-        return spread(index, slope * (shares > 0) * (moved > 0))
+        return to_pool(index, slope * (shares > 0) * (moved > 0))
 
     in_gap = critic(x_index, a, f) - critic(y_index, b, g)
-    in_x, in_y = spread(x_index, scaled(in_x, moved)), spread(y_index, scaled(in_y, moved))
+    in_x, in_y = to_pool(x_index, scaled(in_x, moved)), to_pool(y_index, scaled(in_y, moved))
     return Estimate(moved * value, in_x, in_y, in_gap, -in_gap, moved * in_blur)
 
 

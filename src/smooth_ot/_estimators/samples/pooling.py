@@ -11,11 +11,12 @@ from torch.nn.functional import pad
 
 from ..._solver import Transport
 from ..._tensors import TINY, finite_log, flat_index, norms, take
-from ..grid.empty_bins import cheapest
+from ..c_transform import c_transform
 from ..noise import Noise
 from ..slots import allot_by_weight, new_slots
 
-# Each point has a pair of opposite draws. The spare pairs: per point, and the least number.
+# Each point has a pair of opposite draws. Further pairs are shared out by weight: this many for
+# each point, but at least MIN_EXTRA in all.
 EXTRA_SHARE, MIN_EXTRA = 0.25, 384
 
 
@@ -30,7 +31,7 @@ class Pool:
         allot_by_weight(backend.triton, len(points), pairs, problem.weights, slots)
         self.owner, counts = slots.owner.tile(2), pad(slots.ends, (1, 0)).diff()
         self.z = noise.antithetic(points, 2 * pairs)
-        if noise.gaussian:  # at a large sigma, the value follows this moment
+        if noise.gaussian:  # at a large sigma, an error in this variance would go into the value
             self.z /= self.z.square().mean(1, keepdim=True).sqrt()
         self.noisy = noisy = take(points, flat_index(self.owner, size)) + self.z
 
@@ -43,21 +44,24 @@ class Pool:
         weights = torch.cat(
             [pad(problem.a[..., None], (0, 1)), pad(problem.b[..., None], (1, 0))], 1
         )
-        self._rates = weights / self._totals.clamp(min=TINY)  # (B, T, 2), a column for each cloud
-        self.masses = self._over_points(self._rates)  # (B, S, 2)
+        # (B, N + M, 2), with a column for each cloud.
+        self._scaled_weights = weights / self._totals.clamp(min=TINY)
+        self.masses = self._mean_over_points(self._scaled_weights)  # (B, S, 2)
 
     def backward(self, gradient: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Carry a gradient in `masses` to the points, weights and noisy points, for a Gaussian."""
-        rates, points, noisy = self._rates, self.points, self.noisy
-        weights_gradient = self.over_pool(gradient)
+        scaled_weights, points, noisy = self._scaled_weights, self.points, self.noisy
+        weights_gradient = self.mean_over_pool(gradient)
         # The gradient in the exponent -|noisy_k - point_i|^2 / 2 is softmax_ki (left_k . right_i).
-        offsets = (rates * weights_gradient).sum(-1, keepdim=True)
-        row_means = (gradient * self.masses).sum(-1, keepdim=True) - self._over_points(offsets)
+        offsets = (scaled_weights * weights_gradient).sum(-1, keepdim=True)
+        row_means = (gradient * self.masses).sum(-1, keepdim=True) - self._mean_over_points(offsets)
         left = torch.cat([gradient, torch.ones_like(row_means), row_means], -1)
-        right = torch.cat([rates, -offsets, -torch.ones_like(offsets)], -1)
-        pull_on_noisy = _pull(left, noisy, self._over_points(_moments(right, points)))
-        pull_on_points = _pull(right, points, self.over_pool(_moments(left, noisy)))
-        return self._totals * pull_on_points, weights_gradient, pull_on_noisy
+        right = torch.cat([scaled_weights, -offsets, -torch.ones_like(offsets)], -1)
+        noisy_moments = self._mean_over_points(_moments(right, points))
+        points_moments = self.mean_over_pool(_moments(left, noisy))
+        noisy_gradient = _weighted_offsets(left, noisy, noisy_moments)
+        points_gradient = _weighted_offsets(right, points, points_moments)
+        return self._totals * points_gradient, weights_gradient, noisy_gradient
 
     def extend(self, critic: Tensor, sites: Tensor, sigma: Tensor | None) -> Tensor:
         """Average a critic (B, S) around any sites.
@@ -68,13 +72,15 @@ class Pool:
         means = self._backend.pairs(sites, self.noisy, self._law).mean(self._log_importance, values)
         if sigma is None:
             return means[..., 0]
-        straight = sigma * cheapest(self._backend, sites, self.noisy, critic / sigma)
+        straight = sigma * c_transform(self._backend, sites, self.noisy, -critic / sigma)
         return straight.where(norms(sites - means[..., 1:]) > 1, means[..., 0])
 
-    def _over_points(self, values: Tensor) -> Tensor:
+    def _mean_over_points(self, values: Tensor) -> Tensor:
+        """For each noisy point, average `values` over the points that could have drawn it."""
         return self._to_pool.mean(self._log_counts, values)
 
-    def over_pool(self, values: Tensor) -> Tensor:
+    def mean_over_pool(self, values: Tensor) -> Tensor:
+        """For each point, average `values` on the pool over its noise, by importance sampling."""
         return self._to_points.mean(self._log_importance, values)
 
 
@@ -84,7 +90,7 @@ def _moments(factors: Tensor, positions: Tensor) -> Tensor:
     return (factors[..., None] * extended[..., None, :]).flatten(2)
 
 
-def _pull(factors: Tensor, positions: Tensor, moments: Tensor) -> Tensor:
+def _weighted_offsets(factors: Tensor, positions: Tensor, moments: Tensor) -> Tensor:
     """Sum (factors . other factors) (other position - position), from the others' moments."""
     sums = (factors[..., None] * torch.unflatten(moments, 2, (factors.shape[-1], -1))).sum(2)
     return sums[..., :-1] - sums[..., -1:] * positions

@@ -5,15 +5,18 @@ from torch import Tensor
 from ..._tensors import flat_index, total
 
 # A smaller relative difference of the two weights is rounding.
-EQUAL = 1e-12
+ROUNDING = 1e-12
 
 Part = tuple[Tensor, Tensor]  # some of the points, numbered through the batch, and their weights
 
 
 def surpluses(p: Tensor, q: Tensor) -> tuple[Part, Part, Tensor]:
-    """Return the points where each has more, with their shares of the mass that moves, and that."""
+    """Return the part where p exceeds q, the part where q exceeds p, and the mass of either.
+
+    Each part's weights are scaled to sum to 1.
+    """
     # Where the weights are equal, a token surplus keeps the critic known for the gradient.
-    token = EQUAL * (p + q)
+    token = ROUNDING * (p + q)
     gap = (p - q).where((p - q).abs() > token, token)
     distinct = (gap < 0).any(1, keepdim=True)
 
