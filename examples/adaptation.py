@@ -23,6 +23,8 @@ def main(output):
         axes.plot(*zip(start, end, strict=True), color="silver", linewidth=0.6, zorder=0)
     axes.scatter(*source.T, c=labels, s=6, cmap="coolwarm")
     axes.scatter(*target.T, c=predicted, s=6, cmap="coolwarm")
+    axes.text(-1.2, 1.8, "left: given labels")
+    axes.text(3.2, -0.6, "right: predicted labels")
     axes.set(title=f"{accuracy:.1%} of the shifted points get the right label", aspect="equal")
     figure.savefig(output, dpi=90)
     return accuracy

@@ -40,7 +40,7 @@ def train(digits, steps, batch, backend):
 
 
 def draw(real, generated, losses, path):
-    figure = Figure(figsize=(12, 4.2), layout="constrained")
+    figure = Figure(figsize=(10, 3.5), layout="constrained")
     left, middle, right = figure.subplots(1, 3)
     for axes, images, title in ((left, real, "Real"), (middle, generated, "Generated")):
         tiles = nn.functional.pad(images.view(8, 8, 8, 8), (1, 1, 1, 1))
@@ -48,7 +48,7 @@ def draw(real, generated, losses, path):
         axes.set(title=title)
         axes.set_axis_off()
     right.plot(losses, linewidth=0.6)
-    right.set(title="Smooth W1, with the half-batch correction", xlabel="step")
+    right.set(title="Training loss, with split=True", xlabel="step", ylabel="smooth W1")
     figure.savefig(path, dpi=90)
 
 

@@ -39,12 +39,12 @@ def main(steps, output):
 
     figure, angles = Figure((6.5, 4.5), layout="constrained"), torch.linspace(0, 2 * torch.pi, 200)
     panel = figure.subplots()
-    panel.scatter(*data.T, s=1, color="silver")
+    panel.scatter(*data.T, s=1, color="silver", label="measurements")
     for label, axes in fits.items():
         panel.plot(axes[0] * angles.cos(), axes[1] * angles.sin(), label=f"fitted {label}")
     panel.plot(AXES[0] * angles.cos(), AXES[1] * angles.sin(), "k:", label="true")
-    panel.set(aspect="equal")
-    panel.legend()
+    panel.set(title="An ellipse fitted to noisy measurements", aspect="equal")
+    panel.legend(markerscale=4)
     figure.savefig(output, dpi=90)
     return (fits["with the noise"] - AXES).abs().max().item()
 

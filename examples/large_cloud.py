@@ -33,7 +33,7 @@ def main(steps, output, points=200_000):
         optimiser.step()
         schedule.step()
 
-    error, figure = (matrix - MATRIX).abs().max().item(), Figure((10, 4.5), layout="constrained")
+    error, figure = (matrix - MATRIX).abs().max().item(), Figure((8, 3.8), layout="constrained")
     clouds = {
         "Before": source,
         f"After: the matrix is off by {error:.3f}": source @ matrix.T + offset,
@@ -41,9 +41,11 @@ def main(steps, output, points=200_000):
     for axes, title in zip(
         figure.subplots(1, 2, subplot_kw={"projection": "3d"}), clouds, strict=True
     ):
-        axes.scatter(*target[:4000].T, s=1, color="silver")
-        axes.scatter(*clouds[title][:4000].detach().T, s=1)
-        axes.set(title=title)
+        axes.scatter(*target[:4000].T, s=1, color="darkorange", label="target scan")
+        axes.scatter(*clouds[title][:4000].detach().T, s=1, label="moving scan")
+        axes.set(title=title, xticks=[], yticks=[], zticks=[], aspect="equal")
+        axes.view_init(elev=55)
+    figure.legend(handles=axes.collections, loc="lower center", markerscale=5)
     figure.savefig(output, dpi=90)
     return error
 

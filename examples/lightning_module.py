@@ -46,10 +46,12 @@ def main(steps, output):
     )
     trainer.fit(model, DataLoader(data, BATCH, shuffle=True))
 
-    fake, figure = model(2000).detach(), Figure((5, 5), layout="constrained")
+    fake, figure = model(2000).detach(), Figure((4.5, 4.5), layout="constrained")
     axes = figure.subplots()
-    axes.scatter(*data[:4000].T, s=2, color="silver")
-    axes.scatter(*fake.T, s=2)
+    axes.scatter(*data[:4000].T, s=2, color="silver", label="data")
+    axes.scatter(*fake.T, s=2, label="generated")
+    axes.set(title=f"A generator after {steps} steps", aspect="equal")
+    axes.legend(markerscale=4)
     figure.savefig(output, dpi=90)
     return model.criterion(fake, data).item()
 

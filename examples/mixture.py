@@ -40,10 +40,14 @@ def main(steps, output, sizes=(30, 120, 480, 1920), repeats=4):
     slope = np.polyfit(np.log(sizes), np.log(errors), 1)[0]
     figure = Figure((5.5, 4), layout="constrained")
     axes = figure.subplots()
-    axes.loglog(sizes, errors, "o-")
+    axes.loglog(sizes, errors, "o-", label=f"measured: slope {slope:.2f}")
+    axes.loglog(sizes, errors[0] * (np.array(sizes) / sizes[0]) ** -0.5, "k:", label="slope -1/2")
     axes.set(
-        xlabel="n", ylabel="root mean square error of the parameters", title=f"Slope: {slope:.2f}"
+        title="A mixture of three Gaussians, fitted to n points",
+        xlabel="n",
+        ylabel="root mean square error of the parameters",
     )
+    axes.legend()
     figure.savefig(output, dpi=90)
     return slope
 

@@ -44,14 +44,16 @@ def main(steps, output, points=20_000):
     degrees = ((found.T @ rotation(TURN)).trace() / 2 - 0.5).clamp(max=1).acos().rad2deg().item()
     clouds = {
         "Before": source,
-        f"After: {degrees:.1f}° from the true turn": source @ found.T + shift,
+        f"After: {degrees:.1f}° from the true rotation": source @ found.T + shift,
     }
-    figure = Figure((10, 4.5), layout="constrained")
+    figure = Figure((8, 3.8), layout="constrained")
     panels = figure.subplots(1, 2, subplot_kw={"projection": "3d"})
     for axes, (title, cloud) in zip(panels, clouds.items(), strict=True):
-        axes.scatter(*target[:4000].T, s=1, color="silver")
-        axes.scatter(*cloud[:4000].detach().T, s=1)
-        axes.set(title=title)
+        axes.scatter(*target[:4000].T, s=1, color="darkorange", label="target scan")
+        axes.scatter(*cloud[:4000].detach().T, s=1, label="moving scan")
+        axes.set(title=title, xticks=[], yticks=[], zticks=[], aspect="equal")
+        axes.view_init(elev=55)
+    figure.legend(handles=axes.collections, loc="lower center", markerscale=5)
     figure.savefig(output, dpi=90)
     return degrees
 

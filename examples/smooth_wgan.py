@@ -54,8 +54,9 @@ def main(steps, output):
     fake = generator(torch.randn(2000, LATENT)).detach()
     distance, figure = measure(fake, data, SIGMA).value, Figure((6, 4), layout="constrained")
     axes = figure.subplots()
-    axes.scatter(*data.T, s=2, color="silver")
-    axes.scatter(*fake.T, s=2)
+    axes.scatter(*data.T, s=2, color="silver", label="data")
+    axes.scatter(*fake.T, s=2, label="generated")
+    axes.legend(markerscale=4)
     axes.set(title=f"Smooth W1 to the data: {distance:.3f}", aspect="equal")
     figure.savefig(output, dpi=90)
     return distance
