@@ -2,15 +2,18 @@ site_name: smooth_ot
 theme: readthedocs
 nav:
   - index.md
+  - choosing.md
+  - gallery.md
+  - smoothing.md
   - training.md
+  - distributed.md
   - evaluation.md
   - transport.md
+  - moving.md
   - method.md
   - line_and_grid.md
   - wide_flux.md
   - backends.md
-  - distributed.md
-  - moving.md
   - reference.md
   - api.md
   - benchmarks.md
