@@ -102,11 +102,19 @@ def unpack(context: Any, builder: Any, given: Any, row: Any, start: int) -> Any:
         return builder.gep(row, [WORD(start)])
     if isinstance(given, types.BaseTuple):
         starts = np.cumsum([start, *map(_size, given)]).tolist()
-        parts = [unpack(context, builder, it, row, at) for it, at in zip(given, starts, strict=False)]
+        parts = [
+            unpack(context, builder, it, row, at) for it, at in zip(given, starts, strict=False)
+        ]
         return context.make_tuple(builder, given, parts)
     if isinstance(given, types.Array):
-        array, element = context.make_array(given)(context, builder), context.get_data_type(given.dtype)
-        shape, strides = [word(1 + k) for k in range(given.ndim)], [WORD(given.dtype.bitwidth // 8)]
+        array, element = (
+            context.make_array(given)(context, builder),
+            context.get_data_type(given.dtype),
+        )
+        shape, strides = (
+            [word(1 + k) for k in range(given.ndim)],
+            [WORD(context.get_abi_sizeof(element))],
+        )
         for length in shape[:0:-1]:
             strides.insert(0, builder.mul(length, strides[0]))
         layout = {"shape": shape, "strides": strides, "itemsize": strides[-1]}

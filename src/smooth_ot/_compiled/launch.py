@@ -108,10 +108,9 @@ def _as_dispatcher(launch: parallel[...], context: Any) -> Any:
     return types.Dispatcher(launch._from_compiled_code)
 
 
-def parts_for(problems: int, pieces: int, work: int = 0) -> int:
-    """Return the number of tasks for each problem: enough for all threads, and each one short."""
-    rounds = 1 + work // WORK_PER_LAUNCH
-    return min(pieces, -(-torch.get_num_threads() * rounds // problems))
+def parts_for(problems: int, pieces: int) -> int:
+    """Return the number of tasks for each problem that keeps all threads busy."""
+    return min(pieces, -(-torch.get_num_threads() // problems))
 
 
 @helper

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._backends.protocol import ANCHOR, ANY_REQUEST, MEASURE, SQUARE, SWEEP, Kernel, new_exchange
 from .._errors import ConvergenceWarning
+from .._long_jobs import progress_bar
 from .._tensors import zeros
 from .advance import advance_once, advance_to_the_end
 from .lbfgs import new_history
@@ -35,8 +36,8 @@ from .transport import Transport
 MAX_ITERATIONS = 20_000
 # A GPU gets this many sweeps queued between two looks at its progress.
 QUEUED_SWEEPS = 8
-# Compiled code returns to Python after about this many pairs, a second's work, so Ctrl-C is seen.
-PAIRS_PER_LAUNCH = 2**32
+# Compiled code returns to Python after about this many pairs, under a second, so Ctrl-C is seen.
+PAIRS_PER_LAUNCH = 2**30
 
 
 class Schedule(NamedTuple):
@@ -153,25 +154,32 @@ def _new_state(
 
 def _run(state: State, kernel: Kernel, triton: bool) -> set[int]:
     """Return the phases in which the problems have halted."""
-    problems, n, m = state.problem[:3]
-    # On a CPU the size only decides whether threads pay, and a whole solve goes over the pairs.
-    size, pending = max(n, m) if triton or kernel.compiled is None else n * m, ANCHOR
     if kernel.compiled is None:
-        advance_once(triton, problems, size, state, 0)
-    while True:
-        if kernel.compiled is None:
-            for requests in _queue(kernel, triton, pending):
-                kernel.serve(requests)
-                advance_once(triton, problems, size, state, requests)
-        else:
-            limit = max(1, min(PAIRS_PER_LAUNCH // (n * m * (1 if triton else problems)), 2**30))
-            advance_to_the_end(triton, problems, size, state, kernel.compiled, limit)
-            if state.goal.symmetric and limit > 2 * MAX_AVERAGES:  # it cannot fail, so do not wait
-                return {CONVERGED}
-        phases = set(state.exchange.request.view(-1).tolist())
-        if min(phases) >= HALTED:
-            return phases
-        pending = reduce(or_, phases) & ANY_REQUEST
+        advance_once(triton, state.problem.problems, max(state.problem[1:3]), state, 0)
+    phases = _advance_a_while(state, kernel, triton, ANCHOR)
+    if min(phases) < HALTED:  # a bar takes as long to make as a small problem takes to solve
+        with progress_bar("Sinkhorn", "step") as bar:
+            while min(phases) < HALTED:
+                phases = _advance_a_while(state, kernel, triton, reduce(or_, phases) & ANY_REQUEST)
+                bar.update()
+    return phases
+
+
+def _advance_a_while(state: State, kernel: Kernel, triton: bool, pending: int) -> set[int]:
+    """Return the phases that the problems are in afterwards."""
+    problems, n, m = state.problem[:3]
+    if kernel.compiled is None:
+        for requests in _queue(kernel, triton, pending):
+            kernel.serve(requests)
+            advance_once(triton, problems, max(n, m), state, requests)
+    else:
+        limit = max(1, min(PAIRS_PER_LAUNCH // (n * m * (1 if triton else problems)), 2**30))
+        # On a CPU the size only decides whether threads pay, and a whole solve goes over the pairs.
+        size = max(n, m) if triton else n * m
+        advance_to_the_end(triton, problems, size, state, kernel.compiled, limit)
+        if state.goal.symmetric and limit > 2 * MAX_AVERAGES:  # it cannot fail, so do not wait
+            return {CONVERGED}
+    return set(state.exchange.request.view(-1).tolist())
 
 
 def _queue(kernel: Kernel, triton: bool, pending: int) -> list[int]:

@@ -4,11 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..._compiled import helper, parallel, part_of
+from ..._compiled import helper, parallel
 from ..._compiled.lanes import (
     WIDTH,
     Array,
     Lanes,
+    count_above,
     drop_below,
     exp2,
     full,
@@ -21,17 +22,18 @@ from ..._compiled.lanes import (
     write,
 )
 from ..._compiled.primitives import Pointer, Values
-from ..protocol import DISTANCE, LOG2_E, Band, Cost, log_kernel
+from ..protocol import DISTANCE, LOG2_E, Band, log_kernel
 from .panels import (
-    Workspace,
-    combine,
-    count_panels,
-    fill_costs,
-    in_panel,
+    Sums,
+    Tile,
+    add_up,
+    add_up_here,
+    costs_of,
+    leave_in_matrix,
     new_panel,
-    new_workspace,
     rounding_share,
     row_of,
+    share_of,
 )
 
 # Long sums go by blocks of this many terms, or float32 would lose the small ones.
@@ -41,11 +43,7 @@ BLOCK = 128
 class Entries(NamedTuple):
     """The kernel exp(row + column - rate C), with its exponent in base 2 held above `floor`."""
 
-    x: Array
-    y: Array
-    cost: Cost
-    stored: Array  # all panels of C, or empty
-    transposed: bool  # whether they are those of y against x
+    rows: int
     row: Pointer
     column: Pointer
     rate: Pointer
@@ -53,49 +51,27 @@ class Entries(NamedTuple):
 
 
 class Scratch(NamedTuple):
-    space: Workspace
-    costs: Array
     entries: Array
     column: Array  # in base 2, and like `v` in the kernel's dtype
     v: Array
 
 
 @helper
-def new_scratch(kernel: Entries, problem: int, v: Pointer, features: int) -> Scratch:
-    y = kernel.y[problem]
-    size = len(y)
-    column, scaling = np.empty(size, y.dtype), np.empty(size, y.dtype)
+def new_scratch(tile: Tile, kernel: Entries, problem: int, v: Pointer) -> Scratch:
+    size, dtype = tile.costs.shape[2], tile.costs.dtype
+    column, scaling = np.empty(size, dtype), np.empty(size, dtype)
     for j in range(size):
         column[j], scaling[j] = LOG2_E * kernel.column[problem * size + j], v[problem * size + j]
-    costs, entries = new_panel(size, y), new_panel(size, y)
-    return Scratch(new_workspace(y, features), costs, entries, column, scaling)
-
-
-@helper
-def _costs(kernel: Entries, problem: int, panel: int, scratch: Scratch) -> Array:
-    stored, out = kernel.stored, scratch.costs
-    if not len(stored):
-        x = in_panel(kernel.x[problem], panel)
-        fill_costs(x, kernel.y[problem], kernel.cost, out, scratch.space)
-    elif kernel.transposed:
-        for other in range(stored.shape[1]):
-            unpacked = out[other * WIDTH : (other + 1) * WIDTH]
-            for index in range(WIDTH):
-                column = min(panel * WIDTH + index, stored.shape[2] - 1)
-                for j in range(len(unpacked)):
-                    unpacked[j, index] = stored[problem, other, column, j]
-    else:
-        out = stored[problem, panel]
-    return out
+    return Scratch(new_panel(size, column), column, scaling)
 
 
 @helper
 def fill_entries(
-    kernel: Entries, problem: int, panel: int, scratch: Scratch
-) -> tuple[Array, Lanes]:
-    """Fill `scratch.entries`. Return the costs, and the rows' sums with `scratch.v`."""
-    costs, out, v = _costs(kernel, problem, panel, scratch), scratch.entries, scratch.v
-    row = read(out, row_of(kernel.row, problem, kernel.x.shape[1]), panel * WIDTH, LOG2_E)
+    costs: Array, kernel: Entries, problem: int, panel: int, scratch: Scratch
+) -> Lanes:
+    """Fill `scratch.entries`, and return the rows' sums with `scratch.v`."""
+    out, v = scratch.entries, scratch.v
+    row = read(out, row_of(kernel.row, problem, kernel.rows), panel * WIDTH, LOG2_E)
     rate, floor = full(out, LOG2_E * kernel.rate[problem]), full(out, kernel.floor)
     column, sums = scratch.column, full(out, 0)
     for start in range(0, len(v), BLOCK):
@@ -105,22 +81,17 @@ def fill_entries(
             store(out, j, entry)
             block += entry * v[j]
         sums += block
-    return costs, sums
+    return sums
 
 
 @helper
-def anchor_panel(
-    kernel: Entries, problem: int, panel: int, fill_stored: bool, scratch: Scratch
-) -> None:
+def anchor_panel(costs: Array, kernel: Entries, problem: int, panel: int, scratch: Scratch) -> None:
     """Set `kernel.row` so that each row's largest entry is 1."""
-    x, y, column = kernel.x[problem], kernel.y[problem], scratch.column
-    costs = kernel.stored[problem, panel] if len(kernel.stored) else scratch.costs
-    if fill_stored or not len(kernel.stored):
-        fill_costs(in_panel(x, panel), y, kernel.cost, costs, scratch.space)
-    rate, zero, top = full(x, LOG2_E * kernel.rate[problem]), full(x, 0), full(x, -np.inf)
-    for j in range(len(y)):
+    rate, zero = full(costs, LOG2_E * kernel.rate[problem]), full(costs, 0)
+    column, top = scratch.column, full(costs, -np.inf)
+    for j in range(len(costs)):
         top = maximum(top, log_kernel(zero, column[j], rate, load(costs, j)))
-    write(row_of(kernel.row, problem, len(x)), panel * WIDTH, top, -1 / LOG2_E)
+    write(row_of(kernel.row, problem, kernel.rows), panel * WIDTH, top, -1 / LOG2_E)
 
 
 @helper
@@ -141,6 +112,7 @@ def _sum_in_band(costs: Array, start: Values, width: Values, scratch: Scratch, k
 
 @helper
 def measure_panel(
+    costs: Array,
     kernel: Entries,
     problem: int,
     panel: int,
@@ -149,26 +121,28 @@ def measure_panel(
     out: Pointer,
     scratch: Scratch,
 ) -> None:
-    costs = fill_entries(kernel, problem, panel, scratch)[0]
+    fill_entries(costs, kernel, problem, panel, scratch)
     for band in range(problem * count, (problem + 1) * count):
         sums = _sum_in_band(costs, bands.start[band], bands.width[band], scratch, False)
-        write(row_of(out, band, kernel.x.shape[1]), panel * WIDTH, sums, 1.0)
+        write(row_of(out, band, kernel.rows), panel * WIDTH, sums, 1.0)
 
 
 @parallel
 def lengths(
-    task: int, parts: int, kernel: Entries, v: Pointer, bands: Band, count: int, out: Pointer
+    task: int, tile: Tile, kernel: Entries, v: Pointer, bands: Band, count: int, out: Pointer
 ) -> None:
-    problem, start, stop = part_of(task, parts, count_panels(kernel.x.shape[1]))
-    scratch = new_scratch(kernel, problem, v, 0)
+    problem, start, stop = share_of(task, tile)
+    scratch = new_scratch(tile, kernel, problem, v)
     for panel in range(start, stop):
-        measure_panel(kernel, problem, panel, bands, count, out, scratch)
+        measure_panel(
+            costs_of(tile, problem, panel), kernel, problem, panel, bands, count, out, scratch
+        )
 
 
 @parallel
 def draw(
     task: int,
-    parts: int,
+    tile: Tile,
     kernel: Entries,
     v: Pointer,
     band: Band,
@@ -178,13 +152,18 @@ def draw(
     columns: Pointer,
     drawn_costs: Pointer,
 ) -> None:
-    problem, start, stop = part_of(task, parts, count_panels(kernel.x.shape[1]))
-    scratch, slot, end = new_scratch(kernel, problem, v, 0), problem * count, (problem + 1) * count
+    problem, start, stop = share_of(task, tile)
+    scratch, slot, end = (
+        new_scratch(tile, kernel, problem, v),
+        problem * count,
+        (problem + 1) * count,
+    )
     running = scratch.entries
     while slot < end and rows[slot] < start * WIDTH:
         slot += 1
     for panel in range(start, stop):
-        costs = fill_entries(kernel, problem, panel, scratch)[0]
+        costs = costs_of(tile, problem, panel)
+        fill_entries(costs, kernel, problem, panel, scratch)
         _sum_in_band(costs, band.start[problem], band.width[problem], scratch, True)
         while slot < end and rows[slot] < (panel + 1) * WIDTH:
             index = rows[slot] - panel * WIDTH
@@ -198,27 +177,42 @@ def draw(
 
 
 @parallel
-def apply(task: int, parts: int, kernel: Entries, v: Pointer, features: Array, out: Array) -> None:
-    problem, start, stop = part_of(task, parts, count_panels(kernel.x.shape[1]))
-    scratch = new_scratch(kernel, problem, v, out.shape[2])
+def apply(task: int, tile: Tile, sums: Sums, kernel: Entries, v: Pointer) -> None:
+    problem, start, stop = share_of(task, tile)
+    scratch = new_scratch(tile, kernel, problem, v)
     terms = scratch.entries
     for panel in range(start, stop):
-        fill_entries(kernel, problem, panel, scratch)
+        fill_entries(costs_of(tile, problem, panel), kernel, problem, panel, scratch)
         for j in range(len(terms)):
             store(terms, j, load(terms, j) * scratch.v[j])
-        combine(terms, features[problem], None, in_panel(out[problem], panel), scratch.space)
+        add_up(terms, sums, tile, problem, panel)
 
 
 @parallel
-def directions(task: int, parts: int, kernel: Entries, v: Pointer, out: Array) -> None:
-    problem, start, stop = part_of(task, parts, count_panels(kernel.x.shape[1]))
-    scratch = new_scratch(kernel, problem, v, out.shape[2])
-    terms, x, y = scratch.entries, kernel.x[problem], kernel.y[problem]
+def directions(
+    task: int,
+    tile: Tile,
+    sums: Sums,
+    kernel: Entries,
+    v: Pointer,
+    x: Array,
+    kind: int,
+    close: Array,
+) -> None:
+    """A matrix product would cancel for costs under `close` (B,). Their panels add up here."""
+    problem, start, stop = share_of(task, tile)
+    scratch = new_scratch(tile, kernel, problem, v)
+    terms = scratch.entries
     for panel in range(start, stop):
-        costs, sums = fill_entries(kernel, problem, panel, scratch)
-        negligible = sums * rounding_share(len(terms), terms)
+        costs, here = costs_of(tile, problem, panel), len(sums.matrix) == 0
+        negligible = fill_entries(costs, kernel, problem, panel, scratch)
+        negligible *= rounding_share(len(terms), terms)
         for j in range(len(terms)):
-            term = 0 - drop_below(load(terms, j) * scratch.v[j], negligible)
-            is_distance = kernel.cost.kind == DISTANCE
-            store(terms, j, quotient(term, load(costs, j)) if is_distance else term)
-        combine(terms, y, in_panel(x, panel), in_panel(out[problem], panel), scratch.space)
+            term = drop_below(load(terms, j) * scratch.v[j], negligible)
+            per_cost = quotient(term, load(costs, j))
+            here |= count_above(per_cost * close[problem], term) > 0
+            store(terms, j, 0 - (per_cost if kind == DISTANCE else per_cost * load(costs, j)))
+        if here:
+            add_up_here(terms, x[problem], sums, problem, panel)
+        if len(sums.matrix):
+            leave_in_matrix(terms, 0 if here else 1, sums, tile, problem, panel)

@@ -2,105 +2,129 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..._compiled import parallel, parts_for
+from ..._compiled import parallel
 from ..._compiled.lanes import WIDTH, Array
-from ..protocol import LOG2_FLOOR, Band, Exchange, Kernel, Pairs, Segments, fits_cache
+from ..protocol import (
+    ANY_REQUEST,
+    APPROXIMATE,
+    DISTANCE,
+    LOG2_FLOOR,
+    SQUARE,
+    Band,
+    Cost,
+    Exchange,
+    Kernel,
+    Pairs,
+    Segments,
+    fits_cache,
+)
 from . import kernels, smoothing, sweeps
+from .costs import Costs, extent_of, new_panels, suits_products
 from .kernels import Entries
-from .panels import count_panels, new_panel
+from .panels import Sums, Tile, count_panels
 from .sweeps import Compiled
 
-# In fewer dimensions, computing a cost is faster than reading it across the stored panels.
-TRANSPOSED_MIN_DIM = 32
-DTYPES = {torch.float32: np.float32, torch.float64: np.float64}
 # With fewer pairs, the sweeps are too small a part of the time for 16 bits to pay.
 SHORT_MIN_PAIRS = 2**13
 SHORT = np.empty(0, np.uint16)
+# A direction from a matrix product keeps four digits down to this share of the clouds' extent.
+SHORTEST = {torch.float32: 1e-3, torch.float64: 1e-8}
 
 
-def _launch(loop: parallel[...], x: Array, columns: int, work: int, *arguments: Any) -> None:
-    """Share the panels of `x` among the threads. `work` is the operations for one pair."""
-    problems, rows = x.shape[:2]
-    parts = parts_for(problems, count_panels(rows))
-    loop(problems * parts, problems * rows * columns * work, parts, *arguments)
+def _own(values: Tensor, dtype: torch.dtype) -> Tensor:
+    return values.detach().to(dtype).contiguous()
 
 
-def _array(values: Tensor, dtype: torch.dtype) -> Array:
-    return np.ascontiguousarray(values.numpy(force=True), DTYPES[dtype])
+def _launch(loop: parallel[...], tile: Tile, *arguments: Any) -> None:
+    loop(len(tile.costs) * tile.parts, 4 * tile.costs.size, tile, *arguments)
+
+
+def _weighted_sums(
+    loop: parallel[...], costs: Costs, values: Tensor, *arguments: Any, of_gaps: bool = False
+) -> Tensor:
+    """Return sum_j w_ij values_j, with the weights of `loop`, or `of_gaps` sum_j w_ij (y_j - x_i)."""
+    (problems, size, features), by_products = values.shape, suits_products(values)
+    out = values.new_zeros(problems, WIDTH * count_panels(costs.x.shape[1]), features)
+    for tile in costs.tiles():
+        count, panels = tile.costs.shape[:2]
+        matrix = values.new_empty(count * by_products, size, panels * WIDTH)
+        _launch(loop, tile, Sums(values.numpy(), out.numpy(), matrix.numpy()), *arguments)
+        if by_products:
+            some, rows = extent_of(tile)
+            out[some, rows].baddbmm_(matrix.mT, (costs.centred[1] if of_gaps else values)[some])
+            if of_gaps:
+                out[some, rows].addcmul_(
+                    matrix.sum(1)[..., None], costs.centred[0][some, rows], value=-1
+                )
+    return out[:, : costs.x.shape[1]].contiguous()
 
 
 class NumbaKernel(Kernel):
     """Exact entries come from the costs: an exponential is about as quick as a load."""
 
-    compiled: Compiled
-
-    def __init__(self, compiled: Compiled, exchange: Exchange):
-        self.compiled, self._exchange, self._entries = compiled, exchange, compiled.entries
-        self.approximates, self._shape = bool(compiled.short.size), compiled.entries.x.shape[:2]
+    def __init__(self, costs: Costs, entries: Entries, exchange: Exchange, short: Array):
+        self._costs, self._entries, self._exchange, self._short = costs, entries, exchange, short
+        self._has_short, self.approximates = np.zeros(len(costs.x), np.bool_), bool(short.size)
+        if costs.kept is not None:
+            self.compiled = Compiled(costs.kept, entries, short, self._has_short)
 
     @property
     def T(self) -> NumbaKernel:
-        x, y, cost, stored, transposed, row, column, rate, floor = self._entries
-        stored = stored if x.shape[2] >= TRANSPOSED_MIN_DIM else stored[:0]
-        entries = Entries(y, x, cost, stored, not transposed, column, row, rate, floor)
-        return NumbaKernel(self.compiled._replace(entries=entries), self._exchange)
+        _, row, column, rate, floor = self._entries
+        entries = Entries(self._costs.y.shape[1], column, row, rate, floor)
+        return NumbaKernel(self._costs.T, entries, self._exchange, SHORT)
 
     def serve(self, requests: int) -> None:
-        pairs = self._exchange.scaling.numel() * self._shape[1]
-        sweeps.serve_all(self._shape[0], pairs, self.compiled, self._exchange)
+        asked = self._exchange.request.numpy()[:, 0]
+        served_by_short = (asked & APPROXIMATE > 0) & self._has_short
+        for tile in self._costs.tiles(bool(((asked & ANY_REQUEST > 0) & ~served_by_short).any())):
+            kernel = Compiled(tile, self._entries, self._short, self._has_short)
+            sweeps.serve_tile(len(tile.costs), tile.costs.size, kernel, self._exchange)
 
     def lengths(self, v: Tensor, bands: Band) -> Tensor:
         count = bands.start.shape[1]
-        out = v.new_empty(len(v), count, self._shape[1])
-        self._launch(kernels.lengths, v, bands, count, out)
+        out = v.new_empty(len(v), count, self._entries.rows)
+        for tile in self._costs.tiles():
+            _launch(kernels.lengths, tile, self._entries, v, bands, count, out)
         return out
 
     def draw(self, v: Tensor, band: Band, rows: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
-        columns, costs = torch.empty_like(rows), torch.empty_like(levels)
-        self._launch(kernels.draw, v, band, rows.shape[1], rows, levels, columns, costs)
-        return columns, costs
+        drawn = torch.empty_like(rows), torch.empty_like(levels)
+        for tile in self._costs.tiles():
+            _launch(kernels.draw, tile, self._entries, v, band, rows.shape[1], rows, levels, *drawn)
+        return drawn
 
     def apply(self, v: Tensor, features: Tensor) -> Tensor:
-        dtype = self._entries.x.dtype
-        out = np.empty((*self._shape, features.shape[2]), dtype)
-        self._launch(kernels.apply, v, np.ascontiguousarray(features.numpy(force=True), dtype), out)
-        return torch.from_numpy(out)
+        values = _own(features, self._costs.x.dtype)
+        return _weighted_sums(kernels.apply, self._costs, values, self._entries, v)
 
     def directions(self, v: Tensor) -> Tensor:
-        out = np.empty_like(self._entries.x)
-        self._launch(kernels.directions, v, out)
-        return torch.from_numpy(out)
-
-    def _launch(self, loop: parallel[...], v: Tensor, *arguments: Any) -> None:
-        entries = self._entries
-        work = 4 + entries.x.shape[2] * (not entries.stored.size)
-        _launch(loop, entries.x, v.shape[1], work, entries, v, *arguments)
+        costs, kind = self._costs, self._costs.cost.kind
+        close = np.zeros(len(v), costs.arrays[0].dtype)
+        if costs.by_products:
+            close += SHORTEST[costs.x.dtype] * costs.norms[0].max(1)
+        arguments = costs.arrays[0], kind, close if kind == DISTANCE else close**2 / 2
+        return _weighted_sums(
+            kernels.directions, costs, costs.y, self._entries, v, *arguments, of_gaps=True
+        )
 
 
 class NumbaPairs(Pairs):
     def kernel(self, exchange: Exchange, dtype: torch.dtype) -> NumbaKernel:
-        x, y = _array(self.x, dtype), _array(self.y, dtype)
-        problems, panels, size = len(x), count_panels(x.shape[1]), y.shape[1]
-        stores = fits_cache(self.x, self.y, dtype.itemsize + SHORT.itemsize)
-        worthwhile = dtype == torch.float32 and x.shape[1] * size >= SHORT_MIN_PAIRS
-        shortens = worthwhile and fits_cache(self.x, self.y, SHORT.itemsize)
-
-        def room(like: Array, *shape: int) -> Array:
-            return new_panel(math.prod(shape), like).reshape(*shape, WIDTH)
-
-        stored = room(x, problems * stores, panels, size)
-        short = room(SHORT, problems * shortens, (panels + 1) // 2, 2 * size)
-        terms = exchange.row, exchange.column, exchange.rate
-        entries = Entries(x, y, self.cost, stored, False, *terms, LOG2_FLOOR[dtype])
-        cached = np.full(problems, sweeps.EMPTY)
-        return NumbaKernel(Compiled(entries, short, cached, parts_for(problems, panels)), exchange)
+        x, y = _own(self.x, dtype), _own(self.y, dtype)
+        (problems, n, _), m = x.shape, y.shape[1]
+        costs = Costs(x, y, self.cost, keep=fits_cache(x, y, dtype.itemsize + SHORT.itemsize))
+        worthwhile = dtype == torch.float32 and n * m >= SHORT_MIN_PAIRS
+        shortens = worthwhile and fits_cache(x, y, SHORT.itemsize)
+        short = new_panels(SHORT, problems * shortens, (count_panels(n) + 1) // 2, 2 * m)
+        entries = Entries(n, exchange.row, exchange.column, exchange.rate, LOG2_FLOOR[dtype])
+        return NumbaKernel(costs, entries, exchange, short)
 
     def log_sum(self, h: Tensor) -> Tensor:
         return self._log_sum_and_mean(h, self.y[..., :0])[0]
@@ -109,16 +133,13 @@ class NumbaPairs(Pairs):
         return self._log_sum_and_mean(h, values)[1]
 
     def _log_sum_and_mean(self, h: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
-        x, y, offsets, features = (_array(part, h.dtype) for part in (self.x, self.y, h, values))
-        logs = np.empty(x.shape[:2], x.dtype)
-        means = np.empty((*x.shape[:2], values.shape[2]), x.dtype)
-        arguments = x, y, offsets, features, self.cost, logs, means
-        _launch(smoothing.log_sum_and_mean, x, y.shape[1], 4 + x.shape[2], *arguments)
-        return torch.from_numpy(logs), torch.from_numpy(means)
+        x, y, offsets, values = (_own(part, h.dtype) for part in (self.x, self.y, h, values))
+        logs, costs = x.new_empty(x.shape[:2]), Costs(x, y, self.cost)
+        arguments = offsets.numpy(), logs.numpy()
+        return logs, _weighted_sums(smoothing.log_sum_and_mean, costs, values, *arguments)
 
 
 def segment_mean(probes: Tensor, points: Tensor, h: Tensor, segments: Segments) -> Tensor:
-    x, y = (_array(cloud, probes.dtype) for cloud in (probes, points))
-    out, count = np.empty_like(x), h.shape[1]
-    _launch(smoothing.segment_mean, x, count, 8 + x.shape[2], x, y, count, h, segments, out)
-    return torch.from_numpy(out)
+    x, y = (_own(cloud, probes.dtype) for cloud in (probes, points))
+    costs = Costs(x, y, Cost(SQUARE))
+    return _weighted_sums(smoothing.segment_mean, costs, y, h.shape[1], h, segments)

@@ -1,9 +1,7 @@
-"""The two dense loops that all reductions on a CPU are made of.
+"""The layout that all reductions on a CPU work on, and the loops that they share.
 
 A panel is WIDTH points of x, one in each lane, against all points of y: an (M, WIDTH) array. Sums
 over y then stay within their lanes. Past the end of x, the lanes repeat its last point.
-
-Distances come from differences and not from inner products, so nothing cancels.
 """
 
 from typing import NamedTuple
@@ -11,16 +9,43 @@ from typing import NamedTuple
 import numpy as np
 from numba.np.numpy_support import carray
 
-from ..._compiled import helper
-from ..._compiled.lanes import WIDTH, Array, absolute, count_above, full, load, maximum, sqrt, store
+from ..._compiled import helper, part_of
+from ..._compiled.lanes import WIDTH, Array, full, lane, load, read, store
 from ..._compiled.primitives import Pointer
-from ..protocol import DISTANCE, RAMP, Cost
 
 CACHE_LINE = 64
-# `combine` goes through this many rows of the weights at a time, which then stay in the L1 cache.
-ROWS_AT_ONCE = 96
-# In many dimensions, most weights vanish. Below this many lanes in a row, they go one by one.
-MANY_DIMENSIONS, SPARSE_LANES = 32, 5
+
+
+class Tile(NamedTuple):
+    """The costs of some whole problems, or of some panels of one problem."""
+
+    costs: Array  # (problems, panels, M, WIDTH)
+    first_problem: int
+    first_panel: int
+    parts: int  # the tasks that share each problem
+
+
+class Sums(NamedTuple):
+    """A weighted sum of `values` (B, M, F) for each point of x, which goes to `out` (B, N, F).
+
+    For many features, a kernel leaves its weights in `matrix`, and a matrix product does the rest.
+    """
+
+    values: Array
+    out: Array
+    matrix: Array  # (the tile's problems, M, its panels, WIDTH), or empty
+
+
+@helper
+def share_of(task: int, tile: Tile) -> tuple[int, int, int]:
+    """Return a task's problem, its first panel, and the panel after its last."""
+    problem, start, stop = part_of(task, tile.parts, tile.costs.shape[1])
+    return tile.first_problem + problem, tile.first_panel + start, tile.first_panel + stop
+
+
+@helper
+def costs_of(tile: Tile, problem: int, panel: int) -> Array:
+    return tile.costs[problem - tile.first_problem, panel - tile.first_panel]  # type: ignore[no-any-return]
 
 
 @helper
@@ -43,67 +68,6 @@ def new_panel(rows: int, like: Array) -> Array:
     return memory[start : start + rows * WIDTH].reshape(rows, WIDTH)
 
 
-class Workspace(NamedTuple):
-    packed: Array  # a panel's points, with a row for each coordinate
-    sums: Array  # likewise, the features that `combine` adds up
-    rows: Array
-
-
-@helper
-def new_workspace(y: Array, features: int) -> Workspace:
-    return Workspace(new_panel(y.shape[1], y), new_panel(features, y), np.empty(len(y), np.uintp))
-
-
-@helper
-def in_panel(points: Array, panel: int) -> Array:
-    return points[panel * WIDTH : (panel + 1) * WIDTH]
-
-
-@helper
-def pack(points: Array, packed: Array) -> None:
-    for axis in range(len(packed)):
-        for index in range(WIDTH):
-            packed[axis, index] = points[np.uintp(min(index, len(points) - 1)), axis]
-
-
-@helper
-def squared_distances(x: Array, y: Array, out: Array, space: Workspace) -> None:
-    """For up to WIDTH points x. Four of y go at a time, so that each load feeds four sums."""
-    packed = space.packed
-    pack(x, packed)
-    for j in range(0, len(y), 4):
-        j0, j1, j2, j3 = _four_from(j, len(y) - 1)
-        s0 = s1 = s2 = s3 = full(packed, 0)
-        for axis in range(len(packed)):
-            at = load(packed, axis)
-            d0, d1, d2, d3 = at - y[j0, axis], at - y[j1, axis], at - y[j2, axis], at - y[j3, axis]
-            s0, s1, s2, s3 = s0 + d0 * d0, s1 + d1 * d1, s2 + d2 * d2, s3 + d3 * d3
-        store(out, j0, s0)
-        store(out, j1, s1)
-        store(out, j2, s2)
-        store(out, j3, s3)
-
-
-@helper
-def fill_costs(x: Array, y: Array, cost: Cost, out: Array, space: Workspace) -> None:
-    """For up to WIDTH points x."""
-    if cost.kind == RAMP:
-        pack(x, space.packed)
-        for j in range(len(y)):
-            excess = full(out, 0)
-            for axis in range(y.shape[1]):
-                excess += maximum(absolute(load(space.packed, axis) - y[j, axis]) - cost.flat, 0)
-            store(out, j, cost.slope * excess)
-        return
-    squared_distances(x, y, out, space)
-    if cost.kind == DISTANCE:
-        for j in range(len(out)):
-            store(out, j, sqrt(load(out, j)))
-    else:
-        for j in range(len(out)):
-            store(out, j, 0.5 * load(out, j))
-
-
 @helper
 def rounding_share(terms: int, like: Array) -> float:
     """Together, terms under this share of their sum are about as large as its rounding error."""
@@ -111,78 +75,30 @@ def rounding_share(terms: int, like: Array) -> float:
 
 
 @helper
-def combine(
-    weights: Array, values: Array, base: Array | None, out: Array, space: Workspace
+def add_up(weights: Array, sums: Sums, tile: Tile, problem: int, panel: int) -> None:
+    if len(sums.matrix):
+        leave_in_matrix(weights, 1, sums, tile, problem, panel)
+    else:
+        add_up_here(weights, None, sums, problem, panel)
+
+
+@helper
+def leave_in_matrix(
+    weights: Array, factor: int, sums: Sums, tile: Tile, problem: int, panel: int
 ) -> None:
-    """Set out[i] to the sum of weights[j, i] (values[j] - base[i]), for up to WIDTH points i."""
-    rows, live, entries = space.rows, 0, 0
+    matrix, panels = sums.matrix[problem - tile.first_problem], tile.costs.shape[1]
     for j in range(len(weights)):
-        count = count_above(absolute(load(weights, j)), 0)
-        rows[live] = j
-        live, entries = live + (count > 0), entries + count
-    if out.shape[1] >= MANY_DIMENSIONS and entries < SPARSE_LANES * live:
-        _combine_sparse(weights, rows[:live], values, base, out)
-        return
-    if base is not None:
-        pack(base, space.packed)
-    _combine_dense(weights, rows[:live], values, base, space)
-    for index in range(len(out)):
-        for k in range(out.shape[1]):
-            out[index, k] = space.sums[k, index]
+        store(matrix, j * panels + panel - tile.first_panel, factor * load(weights, j))
 
 
 @helper
-def _combine_sparse(
-    weights: Array, rows: Array, values: Array, base: Array | None, out: Array
-) -> None:
-    for index in range(len(out)):
-        for k in range(out.shape[1]):
-            out[index, k] = 0
-    for j in rows:
-        for index in range(len(out)):
-            weight = weights[j, index]
-            if weight:
-                for k in range(out.shape[1]):
-                    out[index, k] += weight * (
-                        values[j, k] if base is None else values[j, k] - base[index, k]
-                    )
-
-
-@helper
-def _combine_dense(
-    weights: Array, rows: Array, values: Array, base: Array | None, space: Workspace
-) -> None:
-    sums, packed = space.sums, space.packed
-    last, zero = len(sums) - 1, full(sums, 0)
-    for k in range(len(sums)):
-        store(sums, k, zero)
-    for start in range(0, len(rows), ROWS_AT_ONCE):
-        for k in range(0, len(sums), 4):
-            k0, k1, k2, k3 = _four_from(k, last)
-            s0, s1, s2, s3 = load(sums, k0), load(sums, k1), load(sums, k2), load(sums, k3)
-            for index in range(np.uintp(start), np.uintp(min(start + ROWS_AT_ONCE, len(rows)))):
-                j = rows[index]
-                weight = load(weights, j)
-                if base is None:
-                    s0, s1 = s0 + weight * values[j, k0], s1 + weight * values[j, k1]
-                    s2, s3 = s2 + weight * values[j, k2], s3 + weight * values[j, k3]
-                else:
-                    s0 += weight * (values[j, k0] - load(packed, k0))
-                    s1 += weight * (values[j, k1] - load(packed, k1))
-                    s2 += weight * (values[j, k2] - load(packed, k2))
-                    s3 += weight * (values[j, k3] - load(packed, k3))
-            store(sums, k0, s0)
-            store(sums, k1, s1)
-            store(sums, k2, s2)
-            store(sums, k3, s3)
-
-
-@helper
-def _four_from(first: int, last: int) -> tuple[np.uintp, ...]:
-    """Past the end, the last index repeats. Unsigned ones need no test for counting backwards."""
-    return (
-        np.uintp(first),
-        np.uintp(min(first + 1, last)),
-        np.uintp(min(first + 2, last)),
-        np.uintp(min(first + 3, last)),
-    )
+def add_up_here(weights: Array, base: Array | None, sums: Sums, problem: int, panel: int) -> None:
+    """Set out[i] to the sum of weights[j, i] (values[j] - base[i])."""
+    values, out, first = sums.values[problem], sums.out[problem], panel * WIDTH
+    for k in range(out.shape[1]):
+        own = full(out, 0) if base is None else read(out, base[:, k], first, 1.0)
+        total = full(out, 0)
+        for j in range(len(weights)):
+            total += load(weights, j) * (values[j, k] - own)
+        for index in range(min(WIDTH, len(out) - first)):
+            out[first + index, k] = lane(total, index)

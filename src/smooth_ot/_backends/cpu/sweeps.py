@@ -24,72 +24,71 @@ from ..._compiled.lanes import (
 )
 from ..protocol import ANCHOR, ANY_REQUEST, APPROXIMATE, MEASURE, MEASURED_BANDS, SWEEP, Exchange
 from .kernels import BLOCK, Entries, Scratch, anchor_panel, fill_entries, measure_panel, new_scratch
-from .panels import count_panels
+from .panels import Tile, costs_of, count_panels
 
 TRITON_TWIN = "smooth_ot._backends.triton.kernels"
-# How far a problem's caches have come.
-EMPTY, HAS_COSTS, HAS_SHORT_KERNEL = range(3)
 
 
 class Compiled(NamedTuple):
+    tile: Tile
     entries: Entries
     short: Array  # room for the 16 bits, or empty: (B, pairs of panels, 2 M, WIDTH), rows in turn
-    cached: Array  # (B,)
-    parts: int  # the tasks for each problem
+    has_short: Array  # (B,): whether they are those of the present anchor
 
 
 @helper
 def serve(kernel: Compiled, exchange: Exchange, problem: int) -> None:
-    request, rows, size = (
-        exchange.request[problem],
-        kernel.entries.x.shape[1],
-        kernel.entries.y.shape[1],
-    )
+    """Serve one tile. A problem's tiles must come in their order."""
+    tile, request = kernel.tile, exchange.request[problem]
+    _, panels, size, _ = tile.costs.shape
     if not request & ANY_REQUEST:
         return
-    short = bool(request & APPROXIMATE) and kernel.cached[problem] == HAS_SHORT_KERNEL
-    parts, work = np.zeros((kernel.parts, size)), rows * size // (4 if short else 1)
+    short = bool(request & APPROXIMATE) and kernel.has_short[problem]
+    parts, work = np.zeros((tile.parts, size)), WIDTH * panels * size // (4 if short else 1)
     _serve_part(len(parts), work, kernel, exchange, problem, short, parts)
     if request & ANCHOR:
-        kernel.cached[problem] = HAS_COSTS
+        kernel.has_short[problem] = False
     if request & SWEEP:
-        kernel.cached[problem] = HAS_SHORT_KERNEL if len(kernel.short) else HAS_COSTS
-        for part in range(1, len(parts)):
-            for j in range(size):
-                parts[0, j] += parts[part, j]
+        if tile.first_panel + panels == count_panels(kernel.entries.rows):
+            kernel.has_short[problem] = len(kernel.short) > 0
         for j in range(size):
-            exchange.column_sums[problem * size + j] = parts[0, j]
+            column_sum = exchange.column_sums[problem * size + j] if tile.first_panel else 0.0
+            for part in range(len(parts)):
+                column_sum += parts[part, j]
+            exchange.column_sums[problem * size + j] = column_sum
 
 
 @parallel
-def serve_all(problem: int, kernel: Compiled, exchange: Exchange) -> None:
-    serve(kernel, exchange, problem)
+def serve_tile(task: int, kernel: Compiled, exchange: Exchange) -> None:
+    serve(kernel, exchange, kernel.tile.first_problem + task)
 
 
 @parallel
 def _serve_part(
     part: int, kernel: Compiled, exchange: Exchange, problem: int, short: bool, parts: Array
 ) -> None:
-    entries, request, out = kernel.entries, exchange.request[problem], parts[part]
-    rows = entries.x.shape[1]
+    tile, entries, out = kernel.tile, kernel.entries, parts[part]
+    request, rows, first = exchange.request[problem], entries.rows, tile.first_panel
     if short:
-        _, start, stop = part_of(part, kernel.parts, kernel.short.shape[1])
+        _, start, stop = part_of(part, tile.parts, (tile.costs.shape[1] + 1) // 2)
+        start, stop = first // 2 + start, first // 2 + stop
         _sweep_short(kernel.short[problem], start, stop, exchange, problem, rows, out)
         return
-    scratch = new_scratch(entries, problem, exchange.scaling, 0)
-    _, start, stop = part_of(part, kernel.parts, count_panels(rows))
-    for panel in range(start, stop):
+    scratch = new_scratch(tile, entries, problem, exchange.scaling)
+    _, start, stop = part_of(part, tile.parts, tile.costs.shape[1])
+    for panel in range(first + start, first + stop):
+        costs = costs_of(tile, problem, panel)
         if request & ANCHOR:
-            anchor_panel(entries, problem, panel, kernel.cached[problem] == EMPTY, scratch)
+            anchor_panel(costs, entries, problem, panel, scratch)
         elif request & MEASURE:
             bands, lengths = exchange.bands, exchange.lengths
-            measure_panel(entries, problem, panel, bands, MEASURED_BANDS, lengths, scratch)
+            measure_panel(costs, entries, problem, panel, bands, MEASURED_BANDS, lengths, scratch)
         else:
-            sums = fill_entries(entries, problem, panel, scratch)[1]
+            sums = fill_entries(costs, entries, problem, panel, scratch)
             u = _row_scalings(sums, exchange, problem, rows, panel)
             for j in range(len(out)):
                 out[j] += total(load(scratch.entries, j) * u)
-            if len(kernel.short) and kernel.cached[problem] != HAS_SHORT_KERNEL:
+            if len(kernel.short) and not kernel.has_short[problem]:
                 _keep_short(kernel.short[problem], panel, count_panels(rows), scratch)
 
 

@@ -1,0 +1,216 @@
+"""The costs of all pairs, a tile at a time.
+
+In few dimensions they come from differences. In many, a matrix product is several times faster.
+It cancels for close pairs, so those are done again from differences.
+"""
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..._compiled import helper, parallel, parts_for
+from ..._compiled.lanes import (
+    WIDTH,
+    Array,
+    absolute,
+    count_above,
+    full,
+    load,
+    maximum,
+    read,
+    sqrt,
+    store,
+)
+from ..._tensors import norms, rounds_products
+from ..protocol import DISTANCE, RAMP, Cost
+from .panels import Tile, costs_of, count_panels, new_panel, share_of
+
+# From this many coordinates or features on, a matrix product beats a loop.
+MANY_DIMENSIONS = 32
+# A pair is close if its squared distance is under this share of its squared norms. The product
+# then leaves fewer than five of float32's digits.
+CLOSE = 1 / 128
+# A tile that is not kept has about this many pairs, and stays in the CPU's last cache.
+TILE_PAIRS = 2**20
+# But it has this many panels for each thread: a pair for the 16-bit kernel, and more for a product.
+LEAST_PANELS, LEAST_PRODUCT_PANELS = 2, 4
+
+
+def new_panels(like: Array, *shape: int) -> Array:
+    return new_panel(math.prod(shape), like).reshape(*shape, WIDTH)
+
+
+def suits_products(values: Tensor) -> bool:
+    return values.shape[2] >= MANY_DIMENSIONS and not rounds_products(values)
+
+
+class Costs:
+    """For clouds x (B, N, D) and y (B, M, D). With `keep`, there is one tile, filled once."""
+
+    def __init__(self, x: Tensor, y: Tensor, cost: Cost, keep: bool = False):
+        self.x, self.y, self.cost = x, y, cost
+        self.by_products = suits_products(x) and cost.kind != RAMP
+        self.arrays = x.numpy(), y.numpy()
+        self.kept: Tile | None = None
+        if keep:
+            self.kept = _tile(new_panels(self.arrays[0], len(x), self._panels, y.shape[1]), 0, 0)
+            for problem, problems, panel, panels in self._spans():
+                part = self.kept.costs[problem : problem + problems, panel : panel + panels]
+                self._fill(_tile(part, problem, panel))
+
+    @cached_property
+    def T(self) -> "Costs":
+        """The same costs from the other cloud, with the same rounding if they are kept."""
+        other = Costs(self.y, self.x, self.cost)
+        if self.kept is not None and self.by_products:
+            shape = len(self.x), other._panels, self.x.shape[1]
+            other.kept = tile = _tile(new_panels(self.kept.costs, *shape), 0, 0)
+            _transpose(len(self.x) * tile.parts, tile.costs.size, tile, self.kept.costs)
+        return other
+
+    @cached_property
+    def centred(self) -> tuple[Tensor, Tensor]:
+        """x, filled up to whole panels, and y, both around the mean of y."""
+        (problems, n, dim), centre = self.x.shape, self.y.mean(1, keepdim=True)
+        x = self.x.new_empty(problems, WIDTH * self._panels, dim)
+        torch.sub(self.x, centre, out=x[:, :n])
+        if n % WIDTH:
+            x[:, n:] = x[:, n - 1 : n]
+        return x, self.y - centre
+
+    @cached_property
+    def norms(self) -> tuple[Array, Array]:
+        return norms(self.centred[0]).numpy(), norms(self.centred[1]).numpy()
+
+    def tiles(self, filled: bool = True) -> Iterator[Tile]:
+        """Each tile overwrites the one before."""
+        size, memory = self.y.shape[1], None
+        for problem, problems, panel, panels in self._spans():
+            if self.kept is not None:
+                part = self.kept.costs[problem : problem + problems, panel : panel + panels]
+                yield _tile(part, problem, panel)
+                continue
+            if memory is None:
+                memory = new_panels(self.arrays[0], problems, panels, size)
+            tile = _tile(memory[:problems, :panels], problem, panel)
+            if filled:
+                self._fill(tile)
+            yield tile
+
+    @property
+    def _panels(self) -> int:
+        return count_panels(self.x.shape[1])
+
+    def _spans(self) -> Iterator[tuple[int, int, int, int]]:
+        """Yield each tile's first problem, its problems, its first panel and its panels."""
+        problems, panels = len(self.x), self._panels
+        least = LEAST_PRODUCT_PANELS if self.by_products else LEAST_PANELS
+        step = max(least * torch.get_num_threads(), TILE_PAIRS // (2 * WIDTH * self.y.shape[1]) * 2)
+        together = max(1, step // panels)
+        for problem in range(0, problems, together):
+            for panel in range(0, panels, step):
+                yield problem, min(together, problems - problem), panel, min(step, panels - panel)
+
+    def _fill(self, tile: Tile) -> None:
+        tasks, (x, y) = len(tile.costs) * tile.parts, self.arrays
+        if not self.by_products:
+            _from_differences(tasks, tile.costs.size * x.shape[2], tile, x, y, self.cost)
+            return
+        problems, rows = extent_of(tile)
+        products = self.centred[1][problems] @ self.centred[0][problems, rows].mT
+        _from_products(tasks, tile.costs.size, tile, x, y, self.cost, products.numpy(), *self.norms)
+
+
+def extent_of(tile: Tile) -> tuple[slice, slice]:
+    """Return its problems and its points of x."""
+    (problems, panels), first = tile.costs.shape[:2], WIDTH * tile.first_panel
+    return slice(tile.first_problem, tile.first_problem + problems), slice(
+        first, first + WIDTH * panels
+    )
+
+
+def _tile(costs: Array, problem: int, panel: int) -> Tile:
+    return Tile(costs, problem, panel, parts_for(*costs.shape[:2]))
+
+
+@parallel
+def _from_differences(task: int, tile: Tile, x: Array, y: Array, cost: Cost) -> None:
+    problem, start, stop = share_of(task, tile)
+    packed, others = new_panel(x.shape[2], x), y[problem]
+    for panel in range(start, stop):
+        out = costs_of(tile, problem, panel)
+        for axis in range(len(packed)):
+            store(packed, axis, read(packed, x[problem, :, axis], panel * WIDTH, 1.0))
+        for j in range(len(out)):
+            total = full(out, 0)
+            if cost.kind == RAMP:
+                for axis in range(len(packed)):
+                    total += maximum(absolute(load(packed, axis) - others[j, axis]) - cost.flat, 0)
+            else:
+                for axis in range(len(packed)):
+                    gap = load(packed, axis) - others[j, axis]
+                    total += gap * gap
+            store(out, j, total)
+        _finish(out, cost)
+
+
+@parallel
+def _from_products(
+    task: int,
+    tile: Tile,
+    x: Array,
+    y: Array,
+    cost: Cost,
+    products: Array,
+    x_norms: Array,
+    y_norms: Array,
+) -> None:
+    problem, start, stop = share_of(task, tile)
+    own_products, panels = products[problem - tile.first_problem], tile.costs.shape[1]
+    for panel in range(start, stop):
+        out, own = costs_of(tile, problem, panel), load(x_norms[problem], panel)
+        for j in range(len(out)):
+            both = own * own + y_norms[problem, j] * y_norms[problem, j]
+            squares = both - 2 * load(own_products, j * panels + panel - tile.first_panel)
+            store(out, j, squares)
+            for index in range(WIDTH if count_above(CLOSE * both, squares) else 0):
+                i = panel * WIDTH + index
+                if out[j, index] < CLOSE * (x_norms[problem, i] ** 2 + y_norms[problem, j] ** 2):
+                    out[j, index] = _square(x[problem, min(i, x.shape[1] - 1)], y[problem, j])
+        _finish(out, cost)
+
+
+@helper
+def _square(first: Array, second: Array) -> float:
+    total = first[0] - first[0]  # 0, in their dtype
+    for axis in range(len(first)):
+        gap = first[axis] - second[axis]
+        total += gap * gap
+    return total  # type: ignore[no-any-return]
+
+
+@helper
+def _finish(sums: Array, cost: Cost) -> None:
+    """Turn the sums over the coordinates into costs."""
+    factor = cost.slope if cost.kind == RAMP else 0.5
+    for j in range(len(sums)):
+        store(sums, j, sqrt(load(sums, j)) if cost.kind == DISTANCE else factor * load(sums, j))
+
+
+@parallel
+def _transpose(task: int, tile: Tile, source: Array) -> None:
+    problem, start, stop = share_of(task, tile)
+    for panel in range(start, stop):
+        out = costs_of(tile, problem, panel)
+        for other in range(source.shape[1]):
+            block = out[other * WIDTH : (other + 1) * WIDTH]
+            for index in range(WIDTH):
+                row = source[
+                    problem, other, np.uintp(min(panel * WIDTH + index, source.shape[2] - 1))
+                ]
+                for j in range(len(block)):
+                    block[j, index] = row[j]
