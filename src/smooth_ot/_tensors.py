@@ -20,11 +20,13 @@ def zeros(
 ) -> Fields:
     """Fill a named tuple with (B, size) tensors of zeros, in one operation."""
     names: Any = kind._fields  # type: ignore[attr-defined]
-    return kind(*like.new_zeros((len(names), len(like), size), dtype=dtype).unbind())
+    return kind(*like.new_zeros((len(names), like.shape[0], size), dtype=dtype).unbind())
 
 
 def send(values: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """Copy to a device. A blocking copy to a GPU would wait for all that is queued there."""
+    if values.device == device and dtype is None:  # much quicker than asking `to`
+        return values
     return values.to(device, dtype, non_blocking=device.type != "cpu")
 
 

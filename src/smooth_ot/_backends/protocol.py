@@ -24,7 +24,7 @@ DISTANCE, SQUARE, RAMP = range(3)
 # What a problem can ask of `Kernel.serve`. With APPROXIMATE, three digits of a sweep will do.
 ANCHOR, SWEEP, MEASURE, APPROXIMATE = 1, 2, 4, 8
 ANY_REQUEST = ANCHOR | SWEEP | MEASURE
-MEASURED_BANDS = 3
+MEASURED_BANDS = 4
 
 
 class Cost(NamedTuple):

@@ -6,7 +6,7 @@ numba's own way copies every field into every call, which is several times slowe
 
 import struct
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,16 +15,10 @@ from numba import from_dtype, types
 from numba.core import cgutils
 from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic, models, register_model
-from torch import Tensor
 
 WORD = ir.IntType(64)
 _NUMBERS = {int: types.int64, float: types.float64, bool: types.boolean}
 _as_double, _as_word = struct.Struct("d").pack, struct.Struct("q").unpack
-
-
-class _ArrayKind(NamedTuple):
-    dtype: np.dtype[Any]
-    ndim: int
 
 
 def pack(values: tuple[Any, ...], words: list[int]) -> tuple[Hashable, ...]:
@@ -34,18 +28,18 @@ def pack(values: tuple[Any, ...], words: list[int]) -> tuple[Hashable, ...]:
         kind: Any = type(value)
         if kind is int or kind is bool:
             words.append(value)
+        elif issubclass(kind, tuple):
+            kind = pack(value, words)
         elif kind is float:
             words += _as_word(_as_double(value))
-        elif isinstance(value, tuple):
-            kind = pack(value, words)
-        elif isinstance(value, Tensor) and value.is_contiguous():
+        elif kind is np.ndarray and value.flags.c_contiguous:
+            words += value.ctypes.data, *value.shape
+            kind = value.dtype, value.ndim
+        elif kind is not np.ndarray and value.is_contiguous():
             words.append(value.data_ptr())
             kind = value.dtype
-        elif kind is np.ndarray and value.flags.c_contiguous:
-            words += value.__array_interface__["data"][0], *value.shape
-            kind = _ArrayKind(value.dtype, value.ndim)
         else:
-            raise ValueError("Compiled code takes only numbers, tuples and contiguous tensors.")
+            raise ValueError("Compiled code takes only contiguous tensors and arrays.")
         kinds.append(kind)
     return tuple(kinds)
 
@@ -69,13 +63,13 @@ class _FieldsModel(models.PrimitiveModel):
 
 
 def numba_type(kind: Any) -> Any:
-    if isinstance(kind, _ArrayKind):
-        return types.Array(from_dtype(kind.dtype), kind.ndim, "C")
     if isinstance(kind, torch.dtype):
         name = str(kind).removeprefix("torch.").replace("bool", "uint8")
         return types.CPointer(getattr(types, name))
     if not isinstance(kind, tuple):
         return _NUMBERS[kind]
+    if isinstance(kind[0], np.dtype):
+        return types.Array(from_dtype(kind[0]), kind[1], "C")
     container, members = kind[0], [numba_type(member) for member in kind[1:]]
     if container is tuple:
         return types.Tuple(members)

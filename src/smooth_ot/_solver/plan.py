@@ -22,6 +22,7 @@ class Side(NamedTuple):
     other_scaling: Tensor  # (B, M)
     potential: Tensor  # (B, N)
     marginal: Tensor  # (B, N), the mass that the potential asks for
+    sums: Tensor  # (B, N), K other_scaling
 
     def apply(self, features: Tensor) -> Tensor:
         return scaled(self.kernel.apply(self.other_scaling, features), self.scaling)
@@ -29,6 +30,12 @@ class Side(NamedTuple):
     def directions(self) -> Tensor:
         """Return the gradient of the entropic cost in this cloud's points."""
         return scaled(self.kernel.directions(self.other_scaling), self.scaling)
+
+    def mean_directions(self) -> Tensor:
+        """Return that gradient for each point's unit of mass."""
+        return scaled(
+            self.kernel.directions(self.other_scaling), self.sums.clamp(min=1e-30).reciprocal_()
+        )
 
 
 class Plan:
@@ -41,6 +48,7 @@ class Plan:
         factor: What undoes the entropy's shrinking of an unbalanced plan, or else 1.
         price: That of the mass that this multiple of the plan makes and destroys.
         cost: factor * length + price. For the distance, it is an upper bound on W1.
+        long_segments: 1 where nearly all mass moves much further than the schedule's sigma.
     """
 
     def __init__(self, problem: Transport, state: State, kernel: Kernel, dtype: torch.dtype):
@@ -48,18 +56,18 @@ class Plan:
         self.eps, self.mass, self.dual = scalars.eps, scalars.mass, scalars.dual
         self.length, self.factor, self.price = scalars.length, scalars.factor, scalars.price
         self.cost, self.n_iters = scalars.cost, state.counters.n_iters
+        self.long_segments = state.counters.long_segments
         self._scalars, self._columns, self._phase = scalars, state.columns, state.exchange.request
         rows, self._column = state.rows, state.exchange.column
         self.rows = Side(
-            kernel, rows.scaling, state.exchange.scaling, rows.potential, rows.marginal
+            kernel, rows.scaling, state.exchange.scaling, rows.potential, rows.marginal, rows.sums
         )
 
     @cached_property
     def columns(self) -> Side:
         kernel, scaling, other_scaling, *_ = self.rows
-        return Side(
-            kernel.T, other_scaling, scaling, self._columns.potential, self._columns.marginal
-        )
+        own = self._columns
+        return Side(kernel.T, other_scaling, scaling, own.potential, own.marginal, own.sums)
 
     @property
     def converged(self) -> Tensor:

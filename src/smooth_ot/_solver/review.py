@@ -25,6 +25,7 @@ from .penalty import penalty
 from .schedule import (
     WHOLE,
     first_eps,
+    has_long_segments,
     length_of,
     measured_length,
     reached,
@@ -101,6 +102,7 @@ def review(state: State, problem: int) -> int:
         in_time = read(counters.n_iters, problem) < read(counters.deadline, problem)
         if (error <= 1) & last:
             phase = CONVERGED
+            write(counters.long_segments, problem, where(has_long_segments(state, problem), 1, 0))
         elif (error == error) & in_time:
             phase = STARTING
             if error <= 1:

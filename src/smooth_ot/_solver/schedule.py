@@ -35,14 +35,17 @@ EPS_PER_RADIUS = 1 / 24
 EPS_PER_REACH = 1 / 16
 # At this eps, zero potentials are a fair guess even for the farthest point.
 FIRST_EPS_PER_EXTENT = 1 / 16
-# In many dimensions the blur sends mass to partners that are far from each other too. On long
-# segments, noise cancels none of that, and it would take the value several percent above W1.
-CONCENTRATED_DIM, LONG_SIGMAS, EPS_PER_LONG_LENGTH = 32, 10.0, 1 / 40
+# A segment of this many sigmas is long. The blur sends mass to partners that are far from each
+# other too, noise cancels little of that, and it would take the value several percent above W1.
+LONG_SIGMAS, EPS_PER_LONG_LENGTH = 10.0, 1 / 40
+# A plan's segments are nearly all long if they fill all but this share of their first sigmas.
+HEAD_SIGMAS, SHORT_MASS = 8.0, 0.05
 # Clouds that simple tests cannot tell apart by this share of their radius may be near copies.
 NEAR_COPY = 1e-4
 LOG_2 = math.log(2)
-# The measured bands of a segment: all of it, enough to count as moving, and enough to be resolved.
-WHOLE, MOVING, RESOLVED = range(MEASURED_BANDS)
+# The measured bands of a segment: all of it, enough to count as moving, enough to be resolved, and
+# its first HEAD_SIGMAS.
+WHOLE, MOVING, RESOLVED, HEAD = range(MEASURED_BANDS)
 
 
 @helper
@@ -86,7 +89,7 @@ def wanted_eps(state: State, problem: int) -> float:
         cost = read(state.scalars.cost, problem)
         length = cost / read(scales.mass, problem)
         wanted = minimum(_coarsest_eps(state, problem), state.goal.eps_per_cost * length)
-        if (state.problem.dim >= CONCENTRATED_DIM) & (length > LONG_SIGMAS * sigma):
+        if length > LONG_SIGMAS * sigma:
             wanted = minimum(wanted, EPS_PER_LONG_LENGTH * length)
         if _may_hide_detail(state, problem) & (eps <= wanted):
             unresolved = _unresolved_share(state, problem)
@@ -115,6 +118,22 @@ def set_measured_bands(state: State, problem: int) -> None:
     )
     write(widths, problem * MEASURED_BANDS + MOVING, needed * moving)
     write(widths, problem * MEASURED_BANDS + RESOLVED, needed * resolved)
+    head = HEAD_SIGMAS * read(state.goal.sigma, problem)
+    sharp = read(state.scalars.eps, problem) <= EPS_PER_LONG_LENGTH * 2 * read(
+        scales.extent, problem
+    )
+    write(widths, problem * MEASURED_BANDS + HEAD, real(sharp) * head)
+
+
+@helper
+def has_long_segments(state: State, problem: int) -> bool:
+    """Tell whether nearly all mass moves much further than both sigma and the blur."""
+    scalars, sigma = state.scalars, read(state.goal.sigma, problem)
+    mass, length = read(scalars.mass, problem), read(scalars.length, problem)
+    long = (sigma > 0) & (length > LONG_SIGMAS * sigma * mass)
+    sharp = reached(read(scalars.eps, problem) * mass, EPS_PER_LONG_LENGTH * length)
+    filled = measured_length(state, problem, HEAD) >= (1 - SHORT_MASS) * HEAD_SIGMAS * sigma * mass
+    return long & sharp & filled  # type: ignore[no-any-return]
 
 
 @helper

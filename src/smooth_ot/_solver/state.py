@@ -105,6 +105,7 @@ class Counters(NamedTuple):
     deadline: Tensor  # the `n_iters` at which this attempt is given up
     round_iters: Tensor  # since the last review
     oldest: Tensor  # the first of those that L-BFGS may use
+    long_segments: Tensor  # 1 if the converged plan has hardly any others
 
 
 class History(NamedTuple):

@@ -29,8 +29,9 @@ from ..._tensors import norms, rounds_products
 from ..protocol import DISTANCE, RAMP, Cost
 from .panels import Tile, costs_of, count_panels, new_panel, share_of
 
-# From this many coordinates or features on, a matrix product beats a loop.
-MANY_DIMENSIONS = 32
+# From this many coordinates or features on, a matrix product beats a loop, if there are enough
+# multiplications to pay for setting it up.
+MANY_DIMENSIONS, LEAST_PRODUCT = 32, 2**21
 # A pair is close if its squared distance is under this share of its squared norms. The product
 # then leaves fewer than five of float32's digits.
 CLOSE = 1 / 128
@@ -44,76 +45,76 @@ def new_panels(like: Array, *shape: int) -> Array:
     return new_panel(math.prod(shape), like).reshape(*shape, WIDTH)
 
 
-def suits_products(values: Tensor) -> bool:
-    return values.shape[2] >= MANY_DIMENSIONS and not rounds_products(values)
+def suits_products(x: Tensor, values: Tensor) -> bool:
+    """For a sum over all pairs of the points x and the rows of `values`."""
+    large = values.shape[2] >= MANY_DIMENSIONS and x.shape[1] * values.numel() >= LEAST_PRODUCT
+    return large and not rounds_products(values)
 
 
 class Costs:
-    """For clouds x (B, N, D) and y (B, M, D). With `keep`, there is one tile, filled once."""
+    """For clouds x (B, N, D) and y (B, M, D). With `keep`, they are computed only once."""
 
     def __init__(self, x: Tensor, y: Tensor, cost: Cost, keep: bool = False):
-        self.x, self.y, self.cost = x, y, cost
-        self.by_products = suits_products(x) and cost.kind != RAMP
-        self.arrays = x.numpy(), y.numpy()
-        self.kept: Tile | None = None
-        if keep:
-            self.kept = _tile(new_panels(self.arrays[0], len(x), self._panels, y.shape[1]), 0, 0)
-            for problem, problems, panel, panels in self._spans():
-                part = self.kept.costs[problem : problem + problems, panel : panel + panels]
-                self._fill(_tile(part, problem, panel))
+        self.x, self.y, self.cost, self.arrays = x, y, cost, (x.numpy(), y.numpy())
+        self.by_products = suits_products(x, y) and cost.kind != RAMP
+        self._shape = problems, panels, size = x.shape[0], count_panels(x.shape[1]), y.shape[1]
+
+        least = LEAST_PRODUCT_PANELS if self.by_products else LEAST_PANELS
+        step = max(least * torch.get_num_threads(), TILE_PAIRS // (2 * WIDTH * size) * 2)
+        together = max(1, step // panels)
+        # Each tile's first problem, its problems, its first panel and its panels.
+        self._spans = [
+            (problem, min(together, problems - problem), panel, min(step, panels - panel))
+            for problem in range(0, problems, together)
+            for panel in range(0, panels, step)
+        ]
+        self.kept = _tile(new_panels(self.arrays[0], *self._shape), 0, 0) if keep else None
+        for tile in self.tiles() if keep else ():
+            self._fill(tile)
 
     @cached_property
     def T(self) -> "Costs":
         """The same costs from the other cloud, with the same rounding if they are kept."""
         other = Costs(self.y, self.x, self.cost)
-        if self.kept is not None and self.by_products:
-            shape = len(self.x), other._panels, self.x.shape[1]
-            other.kept = tile = _tile(new_panels(self.kept.costs, *shape), 0, 0)
-            _transpose(len(self.x) * tile.parts, tile.costs.size, tile, self.kept.costs)
+        if self.by_products:
+            other.centred, other.norms = self.centred[::-1], self.norms[::-1]
+        if self.kept is not None and self.x.shape[2] >= MANY_DIMENSIONS:
+            other.kept = tile = _tile(new_panels(self.kept.costs, *other._shape), 0, 0)
+            _transpose(len(tile.costs) * tile.parts, tile.costs.size, tile, self.kept.costs)
         return other
 
     @cached_property
-    def centred(self) -> tuple[Tensor, Tensor]:
-        """x, filled up to whole panels, and y, both around the mean of y."""
-        (problems, n, dim), centre = self.x.shape, self.y.mean(1, keepdim=True)
-        x = self.x.new_empty(problems, WIDTH * self._panels, dim)
-        torch.sub(self.x, centre, out=x[:, :n])
-        if n % WIDTH:
-            x[:, n:] = x[:, n - 1 : n]
-        return x, self.y - centre
+    def centred(self) -> tuple[Tensor, ...]:
+        """x and y around the mean of some of y, each filled up to whole panels."""
+        centre = self.y[:, :: -(-self.y.shape[1] // WIDTH)].mean(1, keepdim=True)
+
+        def centred(points: Tensor) -> Tensor:
+            problems, size, dim = points.shape
+            if size % WIDTH == 0:
+                return points - centre
+            out = points.new_empty(problems, WIDTH * count_panels(size), dim)
+            out[:, size:] = torch.sub(points, centre, out=out[:, :size])[:, -1:]
+            return out
+
+        return centred(self.x), centred(self.y)
 
     @cached_property
-    def norms(self) -> tuple[Array, Array]:
-        return norms(self.centred[0]).numpy(), norms(self.centred[1]).numpy()
+    def norms(self) -> tuple[Array, ...]:
+        return tuple(norms(points).numpy() for points in self.centred)
 
     def tiles(self, filled: bool = True) -> Iterator[Tile]:
-        """Each tile overwrites the one before."""
-        size, memory = self.y.shape[1], None
-        for problem, problems, panel, panels in self._spans():
-            if self.kept is not None:
+        """Unless the costs are kept, each tile overwrites the one before."""
+        if self.kept is not None:
+            for problem, problems, panel, panels in self._spans:
                 part = self.kept.costs[problem : problem + problems, panel : panel + panels]
                 yield _tile(part, problem, panel)
-                continue
-            if memory is None:
-                memory = new_panels(self.arrays[0], problems, panels, size)
+            return
+        memory = new_panels(self.arrays[0], *self._spans[0][1::2], self._shape[2])
+        for problem, problems, panel, panels in self._spans:
             tile = _tile(memory[:problems, :panels], problem, panel)
             if filled:
                 self._fill(tile)
             yield tile
-
-    @property
-    def _panels(self) -> int:
-        return count_panels(self.x.shape[1])
-
-    def _spans(self) -> Iterator[tuple[int, int, int, int]]:
-        """Yield each tile's first problem, its problems, its first panel and its panels."""
-        problems, panels = len(self.x), self._panels
-        least = LEAST_PRODUCT_PANELS if self.by_products else LEAST_PANELS
-        step = max(least * torch.get_num_threads(), TILE_PAIRS // (2 * WIDTH * self.y.shape[1]) * 2)
-        together = max(1, step // panels)
-        for problem in range(0, problems, together):
-            for panel in range(0, panels, step):
-                yield problem, min(together, problems - problem), panel, min(step, panels - panel)
 
     def _fill(self, tile: Tile) -> None:
         tasks, (x, y) = len(tile.costs) * tile.parts, self.arrays
@@ -121,16 +122,14 @@ class Costs:
             _from_differences(tasks, tile.costs.size * x.shape[2], tile, x, y, self.cost)
             return
         problems, rows = extent_of(tile)
-        products = self.centred[1][problems] @ self.centred[0][problems, rows].mT
+        products = self.centred[1][problems, : y.shape[1]].bmm(self.centred[0][problems, rows].mT)
         _from_products(tasks, tile.costs.size, tile, x, y, self.cost, products.numpy(), *self.norms)
 
 
 def extent_of(tile: Tile) -> tuple[slice, slice]:
     """Return its problems and its points of x."""
-    (problems, panels), first = tile.costs.shape[:2], WIDTH * tile.first_panel
-    return slice(tile.first_problem, tile.first_problem + problems), slice(
-        first, first + WIDTH * panels
-    )
+    (problems, panels), problem, panel = tile.costs.shape[:2], tile.first_problem, tile.first_panel
+    return slice(problem, problem + problems), slice(WIDTH * panel, WIDTH * (panel + panels))
 
 
 def _tile(costs: Array, problem: int, panel: int) -> Tile:

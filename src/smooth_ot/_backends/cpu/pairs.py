@@ -38,7 +38,7 @@ SHORTEST = {torch.float32: 1e-3, torch.float64: 1e-8}
 
 
 def _own(values: Tensor, dtype: torch.dtype) -> Tensor:
-    return values.detach().to(dtype).contiguous()
+    return (values.detach() if values.requires_grad else values).to(dtype).contiguous()
 
 
 def _launch(loop: parallel[...], tile: Tile, *arguments: Any) -> None:
@@ -48,21 +48,24 @@ def _launch(loop: parallel[...], tile: Tile, *arguments: Any) -> None:
 def _weighted_sums(
     loop: parallel[...], costs: Costs, values: Tensor, *arguments: Any, of_gaps: bool = False
 ) -> Tensor:
-    """Return sum_j w_ij values_j, with the weights of `loop`, or `of_gaps` sum_j w_ij (y_j - x_i)."""
-    (problems, size, features), by_products = values.shape, suits_products(values)
-    out = values.new_zeros(problems, WIDTH * count_panels(costs.x.shape[1]), features)
+    """Return sum_j w_ij values_j for the weights of `loop`, or `of_gaps` sum_j w_ij (y_j - x_i)."""
+    (problems, size, features), array = values.shape, values.numpy()
+    by_products = costs.by_products if of_gaps else suits_products(costs.x, values)
+    out = np.zeros((problems, costs.x.shape[1], features), array.dtype)
+    result = torch.from_numpy(out)
     for tile in costs.tiles():
         count, panels = tile.costs.shape[:2]
-        matrix = values.new_empty(count * by_products, size, panels * WIDTH)
-        _launch(loop, tile, Sums(values.numpy(), out.numpy(), matrix.numpy()), *arguments)
+        matrix = np.empty((count * by_products, size, panels * WIDTH), array.dtype)
+        _launch(loop, tile, Sums(array, out, matrix), *arguments)
         if by_products:
             some, rows = extent_of(tile)
-            out[some, rows].baddbmm_(matrix.mT, (costs.centred[1] if of_gaps else values)[some])
+            sums = result[some, rows]
+            weights = torch.from_numpy(matrix)[..., : sums.shape[1]]
+            sums.baddbmm_(weights.mT, (costs.centred[1] if of_gaps else values)[some, :size])
             if of_gaps:
-                out[some, rows].addcmul_(
-                    matrix.sum(1)[..., None], costs.centred[0][some, rows], value=-1
-                )
-    return out[:, : costs.x.shape[1]].contiguous()
+                x = costs.centred[0][some, rows][:, : sums.shape[1]]
+                sums.addcmul_(weights.sum(1)[..., None], x, value=-1)
+    return result
 
 
 class NumbaKernel(Kernel):
@@ -70,7 +73,7 @@ class NumbaKernel(Kernel):
 
     def __init__(self, costs: Costs, entries: Entries, exchange: Exchange, short: Array):
         self._costs, self._entries, self._exchange, self._short = costs, entries, exchange, short
-        self._has_short, self.approximates = np.zeros(len(costs.x), np.bool_), bool(short.size)
+        self._has_short, self.approximates = np.zeros(costs.x.shape[0], np.bool_), bool(short.size)
         if costs.kept is not None:
             self.compiled = Compiled(costs.kept, entries, short, self._has_short)
 
@@ -106,7 +109,7 @@ class NumbaKernel(Kernel):
 
     def directions(self, v: Tensor) -> Tensor:
         costs, kind = self._costs, self._costs.cost.kind
-        close = np.zeros(len(v), costs.arrays[0].dtype)
+        close = np.zeros(v.shape[0], costs.arrays[0].dtype)
         if costs.by_products:
             close += SHORTEST[costs.x.dtype] * costs.norms[0].max(1)
         arguments = costs.arrays[0], kind, close if kind == DISTANCE else close**2 / 2

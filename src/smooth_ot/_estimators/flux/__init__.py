@@ -1,7 +1,7 @@
 """The flux estimator: solve between the clean clouds, then inject the noise along the plan.
 
-`route` chooses between `particles` on a sharp plan and the exact field of a `wide_plan`. `critic`
-gives the gradient in the weights for both.
+`route` chooses between a sharp plan's straight segments, `particles` on them, and the exact field
+of a `wide_plan`. `critic` gives the gradient in the weights for all three.
 """
 
 from .estimate import flux, wide_sampler

@@ -1,5 +1,6 @@
-"""Flux's value and gradients: by particles on a sharp plan, by the wide route, or by both."""
+"""Flux's value and gradients: from a sharp plan, from a wide one, or from both."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from ..._long_jobs import refuse_too_many_pairs
 from ..._solver import Plan, Transport, solve
-from ..._tensors import dot, scaled, send
+from ..._tensors import dot, norms, scaled, send
 from ..common import Estimate, Request
 from ..noise import Noise
 from .critic import weights_gradients
@@ -21,6 +22,9 @@ from .wide_plan import WidePlan
 
 # The blur's own flow cancels only on average, so it must not be much larger than the real one.
 EPS_PER_COST = 1 / 3
+# In sigmas, E|Z|: what noise saves a point whose mass goes half one way and half the opposite way.
+# For other points it is scaled by the variance of their directions, which errs on the small side.
+HEAD_START = math.sqrt(2 / math.pi)
 # The wide route takes as many problems at once as have this many entries in their matrices. A CPU
 # is fastest while they stay in its cache.
 CPU_ENTRIES, GPU_ENTRIES = 2**20, 2**24
@@ -80,11 +84,18 @@ def wide_sampler(
 
 
 def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
+    if not request.triton and plan.long_segments.all():  # on the host, looking costs nothing
+        return _straight(plan, request, factor)
     problem, route = plan.problem, choose_route(plan, request)
     groups = list(_wide_groups(problem, route))
     flow = None
     if route.particles:
         flow = _on_particles(plan, request, factor, route.particles_in_float64)
+    if route.straight:
+        straight = _straight(plan, request, factor)
+        flow = (
+            straight if flow is None else _mix_into(flow, slice(None), straight, plan.long_segments)
+        )
     if groups and len(groups[0][1]) == len(route.share):  # the whole batch at once
         wide = _on_wide_plan(WidePlan(problem, request, route.findings, groups[0][0]), request)
         return wide if flow is None else _mix_into(flow, slice(None), wide, route.share)
@@ -99,9 +110,9 @@ def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     return flow
 
 
-def _mix_into(flow: _Flow, problems: Tensor | slice, wide: _Flow, share: Tensor) -> _Flow:
-    """Both routes estimate the same numbers, so the share's own derivative is left out."""
-    for results, found in zip(flow, wide, strict=True):
+def _mix_into(flow: _Flow, problems: Tensor | slice, other: _Flow, share: Tensor) -> _Flow:
+    """All routes estimate the same numbers, so the share's own derivative is left out."""
+    for results, found in zip(flow, other, strict=True):
         if results is not None and found is not None:
             weight = share.view(-1, *[1] * (found.ndim - 1)).to(results.dtype)
             results[problems] = results[problems].lerp(found.to(results.dtype), weight)
@@ -129,6 +140,18 @@ def _no_flow(problem: Transport, request: Request) -> _Flow:
     at_x, at_y = (torch.zeros_like(cloud) if wanted else None for cloud, wanted in clouds)
     in_sigma = torch.zeros_like(request.sigma) if request.wanted.sigma else None
     return _Flow(torch.zeros_like(request.sigma), at_x, at_y, in_sigma)
+
+
+def _straight(plan: Plan, request: Request, factor: Tensor) -> _Flow:
+    """Long segments meet only near their ends, where noise gives a point's mass a head start."""
+    at_x, at_y = plan.rows.mean_directions().neg_(), plan.columns.mean_directions()
+    masses = torch.cat([plan.rows.marginal, plan.columns.marginal], 1)
+    agreement = torch.cat([norms(at_x), norms(at_y)], 1).clamp_(max=1).square_()
+    per_sigma = dot(masses, agreement.sub_(1)).mul_(HEAD_START)
+    value = plan.length.addcmul(request.sigma, per_sigma)
+    wants_x, wants_y = _wants_directions(request)
+    in_sigma = factor * per_sigma if request.wanted.sigma else None
+    return _Flow(value, at_x if wants_x else None, at_y if wants_y else None, in_sigma)
 
 
 def _on_particles(plan: Plan, request: Request, factor: Tensor, in_float64: bool) -> _Flow:

@@ -1,4 +1,4 @@
-"""Which problems take the wide route, and how precisely their pairs must be computed.
+"""Which route each problem takes, and how precisely their pairs must be computed.
 
 Programs decide all of it, so that a GPU is waited for once. docs/wide_flux.md gives the rule.
 """
@@ -57,7 +57,7 @@ SINGLE, DOUBLE, SPLIT_PRODUCT = 2.0**-23, 2.0**-52, 2.0**-17
 
 # A problem's needs are read as one integer: these bits, and above them its number of own probes.
 PARTICLES, PARTICLES_IN_FLOAT64, WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS = 1, 2, 4, 8, 16
-PROBES_UNIT = 32
+STRAIGHT, PROBES_UNIT = 32, 64
 
 
 class Effort(NamedTuple):
@@ -80,6 +80,7 @@ class Findings(NamedTuple):
 class Route(NamedTuple):
     share: Tensor  # (B, 1): that of the wide route in the result
     findings: Findings  # only for the problems with a share
+    straight: bool  # whether any problem has only long segments
     particles: bool  # whether any problem needs them
     particles_in_float64: bool
     wide: list[tuple[Effort, list[int]]]  # the problems with a share, in groups
@@ -92,6 +93,7 @@ class _Sizes(NamedTuple):
     sigma: Tensor
     resolution: Tensor
     extent: Tensor
+    long_segments: Tensor
 
 
 def choose_route(plan: Plan, request: Request) -> Route:
@@ -105,7 +107,9 @@ def choose_route(plan: Plan, request: Request) -> Route:
 
     rounding = SINGLE if problem.dtype == torch.float32 else DOUBLE
     rounding = SPLIT_PRODUCT if rounds_products(problem.x) else rounding
-    sizes = _Sizes(n + m, dim, rounding, request.sigma, scales.resolution, scales.extent)
+    sizes = _Sizes(
+        n + m, dim, rounding, request.sigma, scales.resolution, scales.extent, plan.long_segments
+    )
     share, gap = plan.cost.new_empty(2, problems, 1)
     findings = Findings(gap, plan.cost, survey.cells)
     needs = share.new_empty(problems, dtype=torch.int32)
@@ -125,7 +129,8 @@ def _as_route(share: Tensor, findings: Findings, needs: list[int]) -> Route:
         flags = (bool(bits & flag) for flag in (WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS))
         wide.append((Effort(own_probes, *flags), problems))
     bits = reduce(or_, needs)
-    return Route(share, findings, bool(bits & PARTICLES), bool(bits & PARTICLES_IN_FLOAT64), wide)
+    straight, *particles = (bool(bits & it) for it in (STRAIGHT, PARTICLES, PARTICLES_IN_FLOAT64))
+    return Route(share, findings, straight, particles[0], particles[1], wide)
 
 
 @helper
@@ -155,7 +160,8 @@ def _decide(
         share *= _ramp(cells, FEW_CELLS, MANY_CELLS)
         own_probes = where(share > 0, _own_probes(cells, sizes.points), 0)
     write(shares, problem, share)
-    bits = where(share < 1, PARTICLES, 0) | _precision(sizes, problem, cost)
+    sharp = where(read(sizes.long_segments, problem) != 0, STRAIGHT, PARTICLES)
+    bits = where(share < 1, sharp, 0) | _precision(sizes, problem, cost)
     write(needs, problem, bits + PROBES_UNIT * own_probes)
 
 

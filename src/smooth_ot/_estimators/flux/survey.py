@@ -31,8 +31,9 @@ from ..._solver import Plan
 
 # Two noises whose centres are this far apart, squared and in sigmas, overlap by only e^-12.
 APART = 48.0
-# In many dimensions, this many coordinates mostly suffice to show that two points are apart.
-AXES_AT_ONCE = 8
+# In many dimensions, the first few coordinates mostly show that two points are apart. If not, ever
+# more are added at a time.
+FIRST_AXES, AXES_GROWTH = 32, 4
 # The tasks that share one problem: about as many as a GPU has multiprocessors.
 TASKS = 64
 
@@ -146,10 +147,13 @@ def _density(cloud: _Cloud, problem: int, point: int, sigma: float) -> tuple[flo
         j, other = block(problem, cloud.size, start), problem * cloud.size + indices(start)
         square, axis = real(0 * other), 0
         while (axis < dim) & (largest(APART - square, j) > 0):
-            for k in range(axis, minimum(axis + AXES_AT_ONCE, dim)):
-                step = real(gather(points, other * dim + k, j) - read(points, point * dim + k))
-                square += step * step * per_square
-            axis += AXES_AT_ONCE
+            stop = minimum(AXES_GROWTH * axis + FIRST_AXES, dim)
+            part = gather(points, other * dim, j)
+            part -= part  # 0 in the points' dtype, which a CPU adds up faster than float64
+            for k in range(axis, stop):
+                step = gather(points, other * dim + k, j) - read(points, point * dim + k)
+                part += step * step
+            square, axis = square + per_square * real(part), stop
         if largest(APART - square, j) > 0:
             term = where(square < APART, load(cloud.weights, j) * exp(-square / 4), 0.0)
             density += total(term, j)
