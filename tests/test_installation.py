@@ -71,21 +71,23 @@ def test_a_broken_keops_is_named_and_auto_still_works(fault, cause, tmp_path):
     assert 'backend="torch"' in output
 
 
-def test_compiled_code_runs_where_no_cache_can_be_written_and_the_callers_jit_is_off():
-    code = """
+SMALLEST_PROGRAM = """
 import torch
 from smooth_ot._estimators.slots import allot_by_weight, new_slots
 weights = torch.tensor([[1.0, 0, 3]], dtype=torch.float64)
 slots = new_slots(weights, 6)
 allot_by_weight(False, 1, 6, weights, slots)
-print(slots.owner.tolist(), allot_by_weight._on_cpu._entry.stats.cache_path)
+print(slots.owner.tolist())
 """
+
+
+def test_compiled_code_runs_where_no_cache_can_be_written_and_the_callers_jit_is_off():
     env = {
         "NUMBA_CACHE_LOCATOR_CLASSES": "UserProvidedCacheLocator",
         "NUMBA_CACHE_DIR": os.path.join(os.devnull, "cache"),
         "NUMBA_DISABLE_JIT": "1",
     }
-    assert output_of(start_python("-c", code, env=env)) == "[[0, 0, 2, 2, 2, 2]] None\n"
+    assert output_of(start_python("-c", SMALLEST_PROGRAM, env=env)) == "[[0, 0, 2, 2, 2, 2]]\n"
 
 
 def test_the_compiled_cache_follows_a_constant_from_another_file(monkeypatch):

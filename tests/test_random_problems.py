@@ -1,4 +1,4 @@
-"""2,000 seeded problems of every kind: no NaN, no warning, and a value between the known bounds."""
+"""Seeded problems of every kind: no NaN, no warning, and a value between the known bounds."""
 
 import numpy as np
 import ot
@@ -9,6 +9,8 @@ from scipy.special import logsumexp
 from scipy.stats import entropy
 
 from smooth_ot import smooth_wasserstein
+
+from . import truths
 
 # One call's Monte Carlo error, which docs/reference.md states.
 BELOW, ABOVE = 0.07, 0.05
@@ -141,3 +143,49 @@ def check(seed):
 def test_random_problems(first):
     for seed in range(first, first + 250):
         check(seed)
+
+
+def awkward_pair(seed):
+    """Return two clouds, and sigma. The clouds are mostly near copies with wide ranges."""
+    rng = np.random.default_rng([seed, 1])
+    size, dim = rng.choice([3, 20, 60, 150]), rng.choice([1, 2, 2, 3, 5, 8, 40])
+    z = rng.normal(size=(size, dim))
+    x = [
+        z,
+        np.exp(3 * z),
+        rng.standard_cauchy(z.shape),
+        z + 1000 * rng.integers(2, size=(size, 1)),
+        z[rng.integers(1 + size // 5, size=size)],
+    ][rng.integers(5)]
+    step = rng.choice([1e-4, 1e-2, 1.0])
+    y = [
+        x + step * rng.normal(size=x.shape),
+        x + step * rng.normal(size=dim) / dim**0.5,
+        x + step * rng.normal(size=x.shape) * (rng.random((size, 1)) < 0.2),
+        x[rng.integers(size, size=size + 7)],
+    ][rng.integers(4)]
+    scale, dtype = 10.0 ** rng.integers(-6, 7), [torch.float32, torch.float64][rng.integers(2)]
+    clouds = (torch.tensor(scale * points, dtype=dtype) for points in (x, rng.permutation(y)))
+    return *clouds, scale * rng.choice([0, 1e-3, 0.03, 1, 1, 10])
+
+
+def check_default(seed):
+    x, y, sigma = awkward_pair(seed)
+    torch.manual_seed(seed)
+    value, sigma = smooth_wasserstein(x, y, float(sigma)).item(), float(sigma)
+    x, y = (cloud.double().numpy(force=True) for cloud in (x, y))
+    a, b = truths.uniform(x), truths.uniform(y)
+    low, high = balanced_bounds(x, y, a, b, sigma, None)
+    # Noise moves each cloud by at most its mean length, and a projection is never further apart.
+    low = max(low, high - 2 * sigma * x.shape[1] ** 0.5)
+    if sigma and len(x) <= 20:
+        low = max(low, on_first_axis := truths.smooth_w1(x[:, :1], y[:, :1], a, b, sigma).value)
+        high = on_first_axis if x.shape[1] == 1 else high
+    rounding = 1e-12 * cdist(x, y).max()
+    assert (1 - BELOW) * low - rounding <= value <= (1 + ABOVE) * high + rounding, (seed, low, high)
+
+
+@pytest.mark.parametrize("first", range(0, 2000, 250))
+def test_default_calls_converge_on_awkward_clouds(first):
+    for seed in range(first, first + 250):
+        check_default(seed)

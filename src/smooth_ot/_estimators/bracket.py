@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from .._errors import ConvergenceWarning
+from .._long_jobs import refuse_too_many_pairs
 from .._solver import Plan, solve
 from .._tensors import norms
+from . import grid
 from .common import Clouds, Request
 from .critic_scores import scores
 from .divergence import sharp_plan
@@ -59,6 +61,8 @@ class Bracket:
         precision: float | None,
         on_step: Callable[[], object],
     ):
+        if clouds.x.shape[2] > grid.MAX_DIM:  # before the principal axes, which take long to find
+            refuse_too_many_pairs(clouds.a.numel() * clouds.b.numel())
         self._on_step = on_step
         self._problem, self._request = request.transport(clouds), request
         self._noise, self._precision = Noise(request), precision or math.inf

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._long_jobs import refuse_too_many_pairs
 from .._solver import Critic, Plan, Schedule, Side, Transport, solve, solve_against_itself
 from .._tensors import divide
 from .common import Estimate, Request
@@ -40,6 +41,7 @@ def weight_slope(potential: Tensor, eps: Tensor, reach: Tensor | None) -> Tensor
 
 
 def divergence(problem: Transport, request: Request) -> Estimate:
+    refuse_too_many_pairs(len(problem.a) * max(problem.a.shape[1], problem.b.shape[1]) ** 2)
     wanted, scales = request.wanted, problem.scales
     if request.blur is None:
         plan = sharp_plan(problem, request)

@@ -19,6 +19,8 @@ class Coordinates(NamedTuple):
     @staticmethod
     def shared_by(*inputs: Any, batched: bool | None, movable: bool = True) -> "Coordinates":
         """Only `movable` inputs, whose differences are all that matters, may get an origin."""
+        if all(isinstance(given, Tensor) and given.is_floating_point() for given in inputs):
+            return Coordinates()
         clouds = [cloud for given in inputs for cloud in _parts(given, batched)]
         found = Coordinates(next(filter(None, map(_column_names, clouds)), None))
         for cloud in clouds if movable else ():

@@ -6,7 +6,7 @@
 
 from .critic import Critic
 from .dense import DenseTransport
-from .drive import Schedule, solve, solve_against_itself
+from .drive import Schedule, solve, solve_against_itself, solve_symmetric
 from .plan import Plan, Side
 from .transport import Transport
 
@@ -19,4 +19,5 @@ __all__ = [
     "Transport",
     "solve",
     "solve_against_itself",
+    "solve_symmetric",
 ]

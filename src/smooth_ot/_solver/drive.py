@@ -58,23 +58,28 @@ def solve(
     low_precision: bool = False,
     tol_factor: Tensor | None = None,
     scaled_like: Transport | None = None,
+    far_slack: float = 1.0,
 ) -> Plan:
     """Solve to `tol` of the cost, or with `self_terms` of the dual less those.
 
     A guess `start` of g is tried first, but only briefly. With `low_precision`, each entry of the
     plan may be off by a part in a thousand, and its `dual` is not reliable. `tol_factor`
     (B, 1) multiplies `tol` for each problem. `scaled_like` is a problem with the same points, or
-    nearly, whose sizes have been measured already.
+    nearly, whose sizes have been measured already. With `far_slack`, only the marginal error
+    meets `tol`, and the cost of carrying it away may be so many times larger.
     """
-    sized = scaled_like or problem
+    sized, pairs = scaled_like or problem, problem.pairs  # too many are refused here, at once
     state = _new_state(problem, sized, schedule, tol, self_terms, warm=start is not None)
     if tol_factor is not None:
         state = state._replace(goal=state.goal._replace(tol_factor=tol_factor))
+    if far_slack != 1:
+        distances = sized.y_distances / far_slack
+        state = state._replace(problem=state.problem._replace(y_distances=distances))
     if start is not None:
         state.columns.g.copy_(start)
     dtype = problem.dtype
     while True:
-        kernel = problem.pairs.kernel(state.exchange, dtype)
+        kernel = pairs.kernel(state.exchange, dtype)
         confirm = kernel.approximates and not low_precision
         goal = state.goal._replace(single=dtype == torch.float32, confirm=confirm)
         phases = _run(state._replace(goal=goal), kernel, problem.backend.triton)
@@ -101,7 +106,12 @@ def solve_against_itself(
     points, weights = (problem.y, problem.b) if of_y else (problem.x, problem.a)
     own = replace(problem, x=points, y=points, a=weights, b=weights, dtype=dtype)
     own.reach, own.y_reach = problem.reach_of(of_y), None
-    state = _new_state(own, problem, Schedule(eps), 0.0, None, warm=False)
+    return solve_symmetric(own, problem, eps, measured)
+
+
+def solve_symmetric(own: Transport, scaled_like: Transport, eps: Tensor, measured: bool) -> Plan:
+    """For equal weights and a symmetric matrix of costs, which take only a few iterations."""
+    state = _new_state(own, scaled_like, Schedule(eps), 0.0, None, warm=False)
     state = state._replace(goal=state.goal._replace(symmetric=True, measured=measured))
     kernel = own.pairs.kernel(state.exchange, own.dtype)
     _run(state, kernel, own.backend.triton)

@@ -38,7 +38,7 @@ from .step import FLOAT32_PATIENCE, MAX_STEP, weighted_error
 # The attempts. A shortcut goes straight to a small eps, but only briefly. A light, far point that
 # the early stages left in the wrong place can hold up the last one: then they are done carefully.
 SHORTCUT, ORDINARY, CAREFUL = 1, 2, 3
-SHORTCUT_ITERATIONS = 100
+SHORTCUT_ITERATIONS, WARM_ITERATIONS = 100, 1000
 EPS_RATIO = 4
 # Early stages only prepare the next. The tolerance tightens with the square of eps, because mass
 # that is still misrouted at a small eps takes some 1 / eps iterations to redirect.
@@ -60,7 +60,7 @@ def begin_attempt(state: State, problem: int) -> int:
     eps, phase = read(goal.blur, problem), RESTARTING
     if not goal.symmetric:
         attempt, eps = read(counters.attempt, problem) + 1, shortcut_eps(state, problem)
-        limit = SHORTCUT_ITERATIONS
+        limit = where(goal.warm, WARM_ITERATIONS, SHORTCUT_ITERATIONS)
         if (attempt > SHORTCUT) | (eps == 0):
             attempt, eps = maximum(attempt, ORDINARY), first_eps(state, problem)
             limit = (goal.max_iterations + attempt - ORDINARY) // 2

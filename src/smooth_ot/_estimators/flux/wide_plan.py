@@ -26,7 +26,7 @@ from ..._compiled.primitives import (
     where,
     write,
 )
-from ..._solver import Plan, Schedule, Transport, solve
+from ..._solver import Plan, Schedule, Transport, solve, solve_symmetric
 from ..._tensors import matmul, rounds_products
 from ..common import Request
 from .route import FAR, Effort, Findings
@@ -37,6 +37,9 @@ KNEE, EPS = 3.0, 0.7
 # An error in the marginals is a false flow over about a sigma, while the true one shrinks with the
 # sharp plan's cost. So the tolerance is `tol` times this, times that cost in sigmas.
 TOL_PER_COST = 0.03
+# The stopping rule also charges each error for a journey to the centre, which between near copies
+# it never makes. With this slack, even that would be only 3% of the cost.
+FAR_SLACK = 30.0
 # The two Gauss-Legendre nodes of a segment are this far along it from its ends.
 NODE = 0.5 - 0.5 / math.sqrt(3)
 # The length of a half-line that the noise at its end sees.
@@ -77,7 +80,7 @@ class WidePlan:
         self.problem, self.sigma = problem, request.sigma
         self.findings, self.effort = findings, effort
         dtype = torch.float64 if effort.float64 else problem.dtype
-        self.solved = _solve_with_knee(problem, request, findings.cost, dtype)
+        self.solved = _solve_with_knee(problem, request, findings.cost, dtype, effort.float64)
 
         (problems, n), m, triton = problem.a.shape, problem.b.shape[1], request.triton
         self.points = problem.centred(dtype) / self.sigma.to(dtype)[..., None]
@@ -108,17 +111,29 @@ class WidePlan:
 
 
 def _solve_with_knee(
-    problem: Transport, request: Request, cost: Tensor, dtype: torch.dtype
+    problem: Transport, request: Request, cost: Tensor, dtype: torch.dtype, near_copies: bool
 ) -> Plan:
     """One more coordinate, in which the clouds are KNEE apart, makes the distance that cost."""
-    x, y = pad(problem.x, (0, 1)), pad(problem.y, (0, 1))
-    torch.mul(request.sigma.expand(x.shape[:2]), KNEE, out=x[..., -1])
+
+    def lifted(points: Tensor) -> Tensor:
+        points = pad(points, (0, 1))
+        torch.mul(request.sigma.expand(points.shape[:2]), KNEE, out=points[..., -1])
+        return points
+
+    with_knee = replace(problem, x=lifted(problem.x), y=pad(problem.y, (0, 1)), dtype=dtype)
+    eps, start = EPS * request.sigma, None
+    if near_copies:
+        # Sparse points exchange so little mass that any other start would take long to forget.
+        copies = replace(with_knee, x=lifted(problem.y), a=problem.b)
+        start = solve_symmetric(copies, problem, eps, measured=False).rows.potential
     return solve(
-        replace(problem, x=x, y=y, dtype=dtype),
-        Schedule(EPS * request.sigma),
+        with_knee,
+        Schedule(eps),
         TOL_PER_COST * request.tol,
+        start=start,
         tol_factor=cost / request.sigma,
         scaled_like=problem,
+        far_slack=FAR_SLACK if near_copies else 1,
     )
 
 
