@@ -21,7 +21,7 @@ def test_p_values_are_uniform_for_one_law(sigma):
 
 
 def test_a_difference_is_found_at_the_sigma_that_shows_it(capsys):
-    x, y = torch.randn(60, 1), torch.randint(2, (50, 1)) * 2.0 - 1  # the same mean and variance
+    x, y = torch.randn(90, 1), torch.randint(2, (80, 1)) * 2.0 - 1  # the same mean and variance
     result = stats.two_sample_test(
         x - x.mean(), y - y.mean(), [0.05, 30], n_resamples=99, progress=True
     )

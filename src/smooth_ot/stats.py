@@ -1,21 +1,28 @@
 """Tests and confidence sets that rest on the smooth distance, named as in `scipy.stats`.
 
 Randomness comes from `generator`, or from `rng` (a seed or a NumPy generator), or else from
-`torch.manual_seed`. The first axis of a sample counts its points.
+`torch.manual_seed`. The first axis of a sample counts its points. A long job shows a progress bar
+on a terminal. `progress=True` shows it anywhere, and `progress=False` hides it.
 """
 
 from __future__ import annotations
 
 import math
+import warnings
 from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+import numpy.typing as npt
 import torch
+from torch import Tensor
 
 from ._api.measure import measure
-from ._api.resampling import Array, Resampler, Seed
-from ._inputs import ArrayLike
+from ._api.resampling import Resampler, Seed, one_sample, two_samples
+from ._inputs import ArrayLike, check_sigma
+from ._statistics import evidence, sampling_error
+from ._statistics.splits import Splits
+from ._statistics.views import views
 
 __all__ = [
     "ConfidenceInterval",
@@ -30,20 +37,30 @@ MIN_POINTS = 16
 RATE_RESAMPLES = 100
 
 
-class TwoSampleResult(NamedTuple):
-    """The outcome of `two_sample_test`.
-
-    Attributes:
-        statistic: The distance; with several sigmas, the largest of the standardised distances.
-        pvalue: The share of the resamples, and the data itself, that score at least as high.
-        null_distribution: The statistic of each resample.
-        sigma: The sigma that gave the statistic.
-    """
-
+class _TwoSampleFields(NamedTuple):
     statistic: float
     pvalue: float
-    null_distribution: Array
+    null_distribution: npt.NDArray[np.float64]
     sigma: float
+
+
+class TwoSampleResult(_TwoSampleFields):
+    """The outcome of `two_sample_test`. As a tuple, it holds the first four attributes.
+
+    Attributes:
+        statistic: The distance. With several sigmas it is the largest of the standardised
+            distances, and with none it is their weighted soft maximum over the views.
+        pvalue: The share of the resamples, and the data itself, that score at least as high.
+        null_distribution: The statistic of each resample.
+        sigma: The sigma that added most to the statistic, in the units of its view.
+        view: What that sigma was applied to. It is "points" if sigma was given, and otherwise
+            "coarse", "fine", "standardised", "axes", "radius" or "spacing".
+    """
+
+    view: str = "points"
+
+    def __repr__(self) -> str:
+        return f"{super().__repr__()[:-1]}, view={self.view!r})"
 
 
 class ConfidenceInterval(NamedTuple):
@@ -56,39 +73,44 @@ class ConfidenceInterval(NamedTuple):
 def two_sample_test(
     x: ArrayLike,
     y: ArrayLike,
-    sigma: float | Iterable[float],
+    sigma: float | Iterable[float] | None = None,
     *,
     n_resamples: int = 999,
     noise: str = "gaussian",
     backend: str = "auto",
-    progress: bool = False,
+    progress: bool | None = None,
     rng: Seed = None,
     generator: torch.Generator | None = None,
 ) -> TwoSampleResult:
     """Test whether x and y have one law, by permutations.
 
     The p-value is valid at any sample size, as the data is scored just as its permutations are.
-    With several sigmas, each one's distances are standardised and the largest counts, which needs
-    no further correction. `progress` shows a bar.
+    Where there are no more than `n_resamples` other ways to split the points, each is taken once.
+
+    Without `sigma`, the test combines six views of the pooled points, each with a sigma of its
+    own. With several, each one's distances are standardised and the largest counts. Neither needs
+    a further correction. Above one dimension, the splits are ranked by a stand-in for the distance
+    that has no Monte Carlo noise, and that is the same for each law of `noise`.
     """
-    sigmas = [float(one) for one in torch.as_tensor(sigma, dtype=torch.float64).detach().flatten()]
-    if not sigmas:
-        raise ValueError("sigma is empty. Give at least one.")
+    sigmas = None if sigma is None else _as_sigmas(sigma)
     resampler = Resampler(n_resamples, noise, backend, progress, rng, generator)
-    pooled, size = resampler.pool(x, y)
-    distances = resampler.distances(
-        pooled, (size, len(pooled) - size), sigmas, n_resamples + 1, as_given=True
-    )
+    x, y = two_samples(x, y)
+    splits = Splits(x, y, n_resamples, resampler.shuffler)
+    if sigmas is None:
+        names, scales, weights, scorers = zip(*views(splits), strict=True)
+        distances = evidence.with_exact_ties(resampler.scores(splits, scorers), x.dtype)
+        statistics, best = evidence.soft_maximum(evidence.standardised(distances), weights)
+        return _result(statistics, scales[best], names[best])
+    distances = resampler.scores(splits, resampler.scorers(splits, sigmas))
+    distances = evidence.with_exact_ties(distances, x.dtype)
     if len(sigmas) > 1:
-        spreads = distances.std(1, keepdims=True)
-        distances = (distances - distances.mean(1, keepdims=True)) / np.where(
-            spreads > 0, spreads, 1
-        )
-    statistics = distances.max(0)
-    pvalue = float((statistics >= statistics[0]).mean())
-    return TwoSampleResult(
-        float(statistics[0]), pvalue, statistics[1:], sigmas[distances[:, 0].argmax()]
-    )
+        statistics, rows = evidence.standardised(distances).max(0)
+        return _result(statistics, sigmas[int(rows[0])])
+    statistics = distances[0]
+    if statistics[0] and not resampler.is_linear(splits.points, sigmas[0]):
+        distance = float(resampler.distance(x[None], y[None], sigmas[0]))
+        statistics = evidence.anchored(statistics, distance)
+    return _result(statistics, sigmas[0])
 
 
 def confidence_radius(
@@ -99,18 +121,20 @@ def confidence_radius(
     n_resamples: int = 499,
     noise: str = "gaussian",
     backend: str = "auto",
-    progress: bool = False,
+    progress: bool | None = None,
     rng: Seed = None,
     generator: torch.Generator | None = None,
 ) -> float:
     """Return the radius of a ball around the sample x that holds its law, in the smooth distance.
 
     This is a half-sample bootstrap. The usual one cannot see the space between the points, and
-    its ball is too small wherever sigma is below their spacing.
+    its ball is too small wherever sigma is below their spacing. The ball also allows for a tail
+    that the sample has missed. Fewer than 16 points, or points that are all equal, are refused. A
+    warning names a larger sigma if this one is too small to give a useful ball.
     """
     _check_level(confidence_level)
     resampler = Resampler(n_resamples, noise, backend, progress, rng, generator)
-    return _quantile(_sampling_errors("x", x, sigma, resampler), confidence_level)
+    return _radius({"x": one_sample("x", x)}, float(sigma), confidence_level, resampler)
 
 
 def confidence_interval(
@@ -122,20 +146,20 @@ def confidence_interval(
     n_resamples: int = 499,
     noise: str = "gaussian",
     backend: str = "auto",
-    progress: bool = False,
+    progress: bool | None = None,
     rng: Seed = None,
     generator: torch.Generator | None = None,
 ) -> ConfidenceInterval:
     """Return an interval for the smooth distance between the laws of x and y.
 
     By the triangle inequality, the samples' distance is off by at most the sum of their distances
-    to their laws. So the interval holds at and near equal laws too, but it is conservative.
+    to their laws. So the interval holds at and near equal laws too, but it is conservative. It
+    refuses and warns as `confidence_radius` does.
     """
     _check_level(confidence_level)
     resampler = Resampler(n_resamples, noise, backend, progress, rng, generator)
-    resampler.pool(x, y)
-    errors = _sampling_errors("x", x, sigma, resampler) + _sampling_errors("y", y, sigma, resampler)
-    radius = _quantile(errors, confidence_level)
+    x, y = two_samples(x, y)
+    radius = _radius({"x": x, "y": y}, float(sigma), confidence_level, resampler)
     found = measure(x, y, sigma, noise=noise, backend=backend, generator=resampler.generator)
     return ConfidenceInterval(max(found.low - radius, 0.0), found.high + radius)
 
@@ -152,29 +176,50 @@ def concentration_bound(n: int, diameter: float, *, confidence_level: float = 0.
     return diameter * math.sqrt(math.log(2 / (1 - confidence_level)) / (2 * n))
 
 
-def _sampling_errors(name: str, sample: ArrayLike, sigma: float, resampler: Resampler) -> Array:
-    """Return stand-ins for the distance from the sample to its law.
-
-    Two halves are twice that far apart where the distance falls as n^(-1/2), and about that far
-    where it does not fall at all. Smaller parts show which rate holds.
-    """
-    points, count = resampler.points(name, sample), resampler.n_resamples
-    if len(points) < MIN_POINTS:
-        raise ValueError(f"{name} has {len(points)} points. Resampling needs {MIN_POINTS}.")
-    half, eighth = len(points) // 2, len(points) // 8
-    (halves,) = resampler.distances(points, (half, half), [sigma], count)
-    (eighths,) = resampler.distances(points, (eighth, eighth), [sigma], RATE_RESAMPLES)
-    ratio = max(eighths.mean() / halves.mean(), 1) if halves.any() else 1
-    # Two halves always make up the whole sample, so they hide how it varies as a whole. Two eighths
-    # are a quarter of it, drawn without replacement, and show 3 times that variance.
-    widening = max(eighths.std() / math.sqrt(3) / halves.std(), 1) if halves.std() else 1
-    halves = halves.mean() + widening * (halves - halves.mean())
-    errors: Array = halves / 4 ** min(math.log(ratio, half / eighth), 1 / 2)
-    return errors
+def _as_sigmas(sigma: float | Iterable[float]) -> list[float]:
+    if isinstance(sigma, Tensor | np.ndarray):
+        sigma = sigma.flatten().tolist()
+    sigmas = [float(one) for one in sigma] if isinstance(sigma, Iterable) else [float(sigma)]
+    if not sigmas:
+        raise ValueError("sigma is empty. Give at least one, or None to have them chosen.")
+    check_sigma(*sigmas)
+    return sigmas
 
 
-def _quantile(errors: Array, level: float) -> float:
-    return float(np.quantile(errors, level, method="higher"))
+def _result(statistics: Tensor, sigma: float, view: str = "points") -> TwoSampleResult:
+    null_distribution = statistics[1:].numpy(force=True)
+    result = TwoSampleResult(
+        float(statistics[0]), evidence.pvalue(statistics), null_distribution, sigma
+    )
+    result.view = view
+    return result
+
+
+def _radius(samples: dict[str, Tensor], sigma: float, level: float, resampler: Resampler) -> float:
+    """Return a bound, at that level, on the sum of the samples' distances to their laws."""
+    check_sigma(sigma)
+    for name, points in samples.items():
+        if len(points) < MIN_POINTS:
+            raise ValueError(f"{name} has {len(points)} points. Resampling needs {MIN_POINTS}.")
+        if (points == points[0]).all():
+            raise ValueError(
+                f"All points of {name} are equal, so they cannot show how far their law spreads. "
+                "Collect more points."
+            )
+    seen, better_sigmas = [], []
+    for points in samples.values():
+        halves = resampler.between_parts(points, len(points) // 2, sigma, resampler.n_resamples)
+        eighths = resampler.between_parts(points, len(points) // 8, sigma, RATE_RESAMPLES)
+        seen.append(sampling_error.seen_errors(halves, eighths, len(points)))
+        better_sigmas.append(sampling_error.useful_sigma(points, seen[-1], resampler.distance))
+    if max(better_sigmas) > sigma:
+        warnings.warn(
+            f"sigma={sigma:.3g} is too small for data of this dimension: the sampling error is of "
+            f"the size of the data's own spread. sigma={max(better_sigmas):.2g} would give a "
+            "useful confidence set.",
+            stacklevel=3,
+        )
+    return sampling_error.radius(list(samples.values()), seen, level)
 
 
 def _check_level(level: float) -> None:

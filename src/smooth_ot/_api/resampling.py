@@ -1,29 +1,51 @@
-"""Distances between random parts of one sample, solved in batches."""
+"""Distances between random parts of a sample, solved in batches."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 import numpy as np
-import numpy.typing as npt
 import torch
 from torch import Tensor
-from tqdm.auto import tqdm
 
-from .._evaluation.options import check_count
-from .._inputs import ArrayLike, Inputs, as_clouds, as_points, random_integers
+from .._evaluation.options import Options, check_count
+from .._inputs import ArrayLike, Inputs, as_cloud, as_clouds, random_integers
+from .._long_jobs import progress_bar, refuse_too_many_pairs
+from .._statistics.deposits import distinct_points, in_cells
+from .._statistics.entropic import KERNEL_BYTES
+from .._statistics.splits import Scorer, Splits
 from .functional import smooth_wasserstein
 
-Array = npt.NDArray[np.float64]
 Seed = int | np.random.Generator | None
 
 # The pairs and coordinates in one batch: what stays in a CPU's cache, and what keeps a GPU busy.
 CPU_BATCH, GPU_BATCH = 2**22, 2**27
+# In each dimension, the pooled points from which the line or the grid, whose work is linear, is
+# faster than a kernel that all permutations share.
+LINEAR_FROM = {1: 0, 2: 1024, 3: 4096, 4: 16384}
 
 
 def problems_at_once(n: int, m: int, points: Tensor) -> int:
     budget = CPU_BATCH if points.is_cpu else GPU_BATCH
     return max(1, budget // (n * m + (n + m + 1000) * (points.shape[-1] + 16)))
+
+
+def one_sample(name: str, sample: ArrayLike) -> Tensor:
+    return _present(name, *as_cloud(name, sample, None, False, None))
+
+
+def two_samples(x: ArrayLike, y: ArrayLike) -> tuple[Tensor, Tensor]:
+    clouds = as_clouds(Inputs(x, y, None, None, False))
+    return _present("x", clouds.x, clouds.a), _present("y", clouds.y, clouds.b)
+
+
+def _present(name: str, points: Tensor, weights: Tensor) -> Tensor:
+    points = points[0, weights[0] > 0].detach()
+    if not points.numel():
+        raise ValueError(f"{name} is empty. Give it at least one point.")
+    if not points.isfinite().all():  # it would spoil only some of the resamples
+        raise ValueError(f"{name} holds NaN or inf. Drop those points.")
+    return points
 
 
 class Resampler:
@@ -32,11 +54,12 @@ class Resampler:
         n_resamples: int,
         noise: str,
         backend: str,
-        progress: bool,
+        progress: bool | None,
         rng: Seed,
         generator: torch.Generator | None,
     ):
         check_count("n_resamples", n_resamples)
+        Options(noise=noise, backend=backend).require_plan()
         if rng is not None:
             if generator is not None:
                 raise ValueError("Give rng or generator, but not both.")
@@ -44,51 +67,70 @@ class Resampler:
                 int(np.random.default_rng(rng).integers(2**63))
             )
         self.n_resamples, self.generator = n_resamples, generator
-        self._noise, self._backend, self._progress = noise, backend, progress
+        self.shuffler = np.random.default_rng(int(random_integers(generator, 1)))
+        self.noise, self._backend, self._progress = noise, backend, progress
 
-    def points(self, name: str, sample: ArrayLike) -> Tensor:
-        points = as_points(name, sample, False)[0].detach()
-        if not points.isfinite().all():  # it would spoil only some of the resamples
-            raise ValueError(f"{name} holds NaN or inf. Drop those points.")
-        return points
-
-    def pool(self, x: ArrayLike, y: ArrayLike) -> tuple[Tensor, int]:
-        """Return x and then y, and the size of x."""
-        clouds = as_clouds(Inputs(x, y, None, None, False))
-        pooled = torch.cat([self.points("x", clouds.x[0]), self.points("y", clouds.y[0])])
-        return pooled, clouds.x.shape[1]
-
-    def distances(
-        self,
-        points: Tensor,
-        sizes: tuple[int, int],
-        sigmas: Sequence[float],
-        count: int,
-        as_given: bool = False,
-    ) -> Array:
-        """Return (sigmas, count) distances between two disjoint parts of those `sizes`.
-
-        With `as_given`, the first two parts are not random, but the points in their order.
-        """
-        (n, m), at_once, found = sizes, problems_at_once(*sizes, points), []
-        with tqdm(total=count, disable=not self._progress, unit="resample") as bar:
-            for start in range(0, count, at_once):
-                keys = random_integers(self.generator, min(at_once, count - start), len(points))
-                if as_given and not start:  # shuffled within each part, as the others are
-                    keys[0, n:] += keys.max() + 1
-                x, y = points[keys.argsort()[:, : n + m].to(points.device)].tensor_split([n], 1)
-                found.append(torch.stack([self._solve(x, y, sigma) for sigma in sigmas]))
-                bar.update(len(x))
-        return torch.cat(found, 1).double().numpy(force=True)
-
-    def _solve(self, x: Tensor, y: Tensor, sigma: float) -> Tensor:
+    def distance(self, x: Tensor, y: Tensor, sigma: float) -> Tensor:
+        """Return the distances (B,) between two batches of clouds, in float64."""
         return smooth_wasserstein(
             x,
             y,
             sigma,
-            noise=self._noise,
+            noise=self.noise,
             batched=True,
             reduction="none",
             backend=self._backend,
             generator=self.generator,
-        ).detach()
+        ).double()
+
+    def between_parts(self, points: Tensor, size: int, sigma: float, count: int) -> Tensor:
+        """Return `count` distances between two random, disjoint parts of that size."""
+        if not self.is_linear(points, sigma):
+            refuse_too_many_pairs(count * size**2)
+        at_once, found = problems_at_once(size, size, points), []
+        with progress_bar("Resampling", "resample", count, self._progress) as bar:
+            for start in range(0, count, at_once):
+                rows = range(min(at_once, count - start))
+                chosen = np.array([self.shuffler.permutation(len(points)) for _ in rows])
+                x, y = points[torch.from_numpy(chosen[:, : 2 * size])].chunk(2, 1)
+                found.append(self.distance(x, y, sigma))
+                bar.update(len(x))
+        return torch.cat(found)
+
+    def is_linear(self, points: Tensor, sigma: float) -> bool:
+        """Tell whether the line or the grid is the way to resample these points."""
+        size, dim = points.shape
+        suits_grid = sigma > 0 and self.noise == "gaussian"
+        return dim == 1 or (suits_grid and size >= LINEAR_FROM.get(dim, size + 1))
+
+    def scorers(self, splits: Splits, sigmas: Sequence[float]) -> list[Scorer]:
+        """Return, for each sigma, the distance itself where it is cheap and else its stand-in."""
+        points, (n, m), cells = splits.points, splits.sizes, distinct_points(splits)
+        linear = [self.is_linear(points, sigma) for sigma in sigmas]
+        refuse_too_many_pairs(linear.count(False) * splits.count * min(n * m, len(cells) ** 2))
+        return [
+            self._by_estimator(splits, sigma)
+            if is_linear
+            else in_cells(points, cells, sigma, splits, KERNEL_BYTES // len(sigmas))
+            for sigma, is_linear in zip(sigmas, linear, strict=True)
+        ]
+
+    def scores(self, splits: Splits, scorers: Sequence[Scorer]) -> Tensor:
+        """Return (scorers, splits)."""
+        found = []
+        with progress_bar("Permuting", "split", splits.count, self._progress) as bar:
+            for batch in splits:
+                found.append(torch.stack([score(batch) for score in scorers]))
+                bar.update(batch.shape[1])
+        return torch.cat(found, 1)
+
+    def _by_estimator(self, splits: Splits, sigma: float) -> Scorer:
+        # On a line float64 costs nothing more, and it keeps ties from being rounded apart.
+        points = splits.points.double() if splits.points.shape[1] == 1 else splits.points
+
+        def solve(in_x: Tensor) -> Tensor:
+            x, y = (points[part.nonzero()[:, 1].view(len(in_x), -1)] for part in (in_x, ~in_x))
+            return self.distance(x, y, sigma)
+
+        at_once = problems_at_once(*splits.sizes, points)
+        return lambda batch: torch.cat([solve(part) for part in batch.T.bool().split(at_once)])

@@ -1,28 +1,33 @@
 """A starting value for sigma."""
 
-import math
-
 import torch
 
-from .._inputs import ArrayLike, as_points
+from .._inputs import ArrayLike, as_cloud
+from .._statistics.geometry import fixed_generator
+from .._statistics.suggestions import sigma_by_neighbours, sigma_by_smoothing
+from .resampling import Resampler
 
-SAMPLE_SIZE = 1024
-NEIGHBOURS = 0.05
 
+def suggest_sigma(
+    data: ArrayLike, *, smoothing: float | None = None, batched: bool | None = None
+) -> float:
+    """Return a sigma that suits the data. The answer scales with them, and is not random.
 
-def suggest_sigma(data: ArrayLike, *, batched: bool | None = None) -> float:
-    """Return the sigma whose noise is a third as long as the distance between neighbours.
+    By default, the noise is a third as long as the distance between neighbours, which are the
+    closest 5% of all pairs of points. That hardly depends on their number, outliers or duplicates.
 
-    Neighbours are the closest 5% of all pairs of points; for a batch, of those within a cloud.
-    The answer scales with the data, and hardly depends on their number, outliers or duplicates.
+    Args:
+        data: The points. Those that hold NaN or inf are left out.
+        smoothing: Return instead the sigma that takes this share off W1 between two random halves
+            of the data, or of 2,048 of its points. No sigma takes the distance below the gap
+            between the halves' means, and a share that would is refused.
+        batched: Whether the first axis counts clouds. Only points of one cloud are then compared.
     """
-    points = as_points("data", data, batched).detach()
-    generator = torch.Generator().manual_seed(0)
-    order = torch.randperm(points.shape[1], generator=generator, device="cpu")
-    sample = points[:, order[:SAMPLE_SIZE]].double()
-    distances = torch.cat([torch.pdist(cloud) for cloud in sample])
-    distances = distances[(distances > 0) & distances.isfinite()]
-    if not len(distances):
-        raise ValueError("data needs at least two different, finite points to suggest a sigma.")
-    neighbours = distances.kthvalue(1 + int(NEIGHBOURS * len(distances))).values
-    return float(neighbours) / (3 * math.sqrt(points.shape[2]))
+    if smoothing is not None and not 0 <= smoothing < 1:
+        raise ValueError(f"smoothing must be at least 0 and below 1, not {smoothing}.")
+    with torch.no_grad():
+        points, weights = as_cloud("data", data, None, batched, None)
+        if smoothing is None:
+            return sigma_by_neighbours(points, weights)
+        resampler = Resampler(1, "gaussian", "auto", False, None, fixed_generator())
+        return sigma_by_smoothing(points, weights, float(smoothing), resampler.distance)
