@@ -1,124 +1,161 @@
-"""The permutation test's false alarms, power and speed, and the coverage of the confidence sets."""
+"""The permutation test's power, level, noise and speed, and the confidence sets' coverage."""
 
 import argparse
 import time
+from functools import partial
 
 import numpy as np
-import ot
+import scipy.stats
 import torch
-from scipy.spatial.distance import cdist
-from scipy.stats import norm
-from sklearn.datasets import load_digits
 
-from smooth_ot import stats, suggest_sigma
-from tests import truths
+from smooth_ot import smooth_wasserstein, stats, suggest_sigma
 
-from . import recipes
+from . import two_sample_tasks as tasks
 
-SIZE, RESAMPLES, LEVEL, WIDE = 40, 59, 0.05, 4
-DIGITS, LABELS = load_digits(return_X_y=True)
+RESAMPLES, LEVEL = 199, 0.05
 
 
-def digits(rng, share):
-    """In the second sample, `share` of the images are of the digits 0 and 1 on top of chance."""
-    order = rng.permutation(len(DIGITS))
-    first, rest = order[: 2 * SIZE], order[2 * SIZE :]
-    count = rng.binomial(SIZE, share)
-    first[:count] = rest[LABELS[rest] < 2][:count]
-    return np.split(DIGITS[first] / 16, 2)
+def header(*names):
+    print(f"\n| {' | '.join(names)} |\n|---|{'---:|' * (len(names) - 1)}")
 
 
-def gaussians(rng, shift=0.0, scale=1.0):
-    x, y = rng.normal(size=(2, SIZE, 8))
-    return x, scale * y + shift
+def row(*cells):
+    print(f"| {' | '.join(cells)} |", flush=True)
 
 
-SCENARIOS = {
-    "one law: Gaussian": gaussians,
-    "one law: digits": lambda rng: digits(rng, 0),
-    "digits, 35% more of 0 and 1": lambda rng: digits(rng, 0.35),
-    "Gaussian, shifted by 0.25": lambda rng: gaussians(rng, shift=0.25),
-    "Gaussian, 1.3 times as wide": lambda rng: gaussians(rng, scale=1.3),
+def kernel_test(kernel, x, y, rng, n_resamples=RESAMPLES):
+    """A permutation test of a quadratic form, with one matrix product for all permutations."""
+    pooled = torch.tensor(np.concatenate([x, y]))
+    signs = np.repeat([1 / len(x), -1 / len(y)], [len(x), len(y)])
+    signs = torch.tensor(np.array([signs, *(rng.permutation(signs) for _ in range(n_resamples))]))
+    values = (signs @ kernel(torch.cdist(pooled, pooled)) * signs).sum(1)
+    return float((values >= values[0]).double().mean())
+
+
+def ours(x, y, rng, n_resamples=RESAMPLES, sigma=None):
+    return stats.two_sample_test(x, y, sigma, n_resamples=n_resamples, rng=rng).pvalue
+
+
+TESTS = {
+    "No σ": ours,
+    "Energy": partial(kernel_test, torch.neg),
+    "MMD": partial(kernel_test, lambda r: torch.exp(-((r / r.median()) ** 2))),
 }
 
 
-def rival_pvalues(x, y, rng):
-    pooled = np.concatenate([x, y])
-    distances, uniform = cdist(pooled, pooled), truths.uniform(x)
-    orders = [np.arange(2 * SIZE), *(rng.permutation(2 * SIZE) for _ in range(RESAMPLES))]
-    signs = np.where(np.argsort(orders) < SIZE, 1.0, -1.0)
-    kernel = np.exp(-((distances / np.median(distances)) ** 2))
-    statistics = {
-        "energy": -((signs @ distances) * signs).sum(1),
-        "Gaussian MMD": ((signs @ kernel) * signs).sum(1),
-        "exact W1": np.array(
-            [ot.emd2(uniform, uniform, distances[o[:SIZE]][:, o[SIZE:]]) for o in orders]
-        ),
-    }
-    return {name: (values >= values[0]).mean() for name, values in statistics.items()}
+def rejections(task, tests, trials, rng):
+    pairs = (task(rng) for _ in range(trials))
+    return np.mean([[test(x, y, rng) <= LEVEL for test in tests] for x, y in pairs], 0)
 
 
-def rejections(scenario, trials, rng):
-    rows = []
-    for _ in range(trials):
-        x, y = (cloud.astype(np.float32) for cloud in scenario(rng))
-        sigma = suggest_sigma(np.concatenate([x, y]))
-        ours = {
-            "suggested σ": sigma,
-            f"{WIDE} times that": WIDE * sigma,
-            "both": [sigma, WIDE * sigma],
-        }
-        tests = {
-            name: stats.two_sample_test(x, y, value, n_resamples=RESAMPLES, rng=rng)
-            for name, value in ours.items()
-        }
-        rows.append({name: test.pvalue for name, test in tests.items()} | rival_pvalues(x, y, rng))
-    return {name: np.mean([row[name] <= LEVEL for row in rows]) for name in rows[0]}
+def power(trials, rng):
+    groups = {"Held out": tasks.HELD_OUT, "Tuned on": tasks.TUNING, "One law": tasks.ONE_LAW}
+    for title, group in groups.items():
+        header(title, "Points a side", *TESTS)
+        rates = []
+        for name, task in group.items():
+            rates.append(rejections(task, TESTS.values(), trials, rng))
+            row(name, str(len(task(rng)[0])), *(f"{rate:.1%}" for rate in rates[-1]))
+        row("**Mean**", "", *(f"**{rate:.1%}**" for rate in np.mean(rates, 0)))
 
 
-def coverage(trials, rng, sigma=0.5, options=(("confidence_level", 0.9), ("n_resamples", 59))):
-    """Normal samples on a line, where the distance to the law is an integral of |F - G|."""
-    grid, hits = np.linspace(-8, 8, 801), []
-    for trial in range(trials):
-        (x, y), shift = rng.normal(size=(2, 64)).astype(np.float32), trial % 2
-        gap = norm.cdf(grid[:, None], x, sigma).mean(1) - norm.cdf(grid, 0, np.hypot(1, sigma))
-        radius = stats.confidence_radius(x, sigma, rng=rng, **dict(options))
-        low, high = stats.confidence_interval(x, y + shift, sigma, rng=rng, **dict(options))
-        hits.append((np.trapezoid(abs(gap), grid) <= radius, low <= shift <= high, high - low))
-    ball, interval, width = np.mean(hits, 0)
-    print(f"At 90%, the ball covers {ball:.1%}, and an interval {width:.2f} wide {interval:.1%}.")
+def seeds(trials, rng):
+    """On fixed data, independent permutations give p the variance p (1 - p) / resamples."""
+    factors = (0, 1, 4, 8, 16, 64)
+    header("Data", *(f"{factor}" for factor in factors), "No σ", "False alarms")
+    for name, task in tasks.ONE_LAW.items():
+        x, y = task(rng)
+        suggested, cells = suggest_sigma(np.concatenate([x, y])), []
+        for sigma in [*(factor * suggested for factor in factors), None]:
+            found = np.array([ours(x, y, seed, sigma=sigma) for seed in range(trials // 10)])
+            explained = np.sqrt(found.mean() * (1 - found.mean()) / RESAMPLES)
+            cells.append(f"{found.std(ddof=1) / explained:.2f}")
+        (alarms,) = rejections(task, [partial(ours, sigma=8 * suggested)], trials, rng)
+        row(name, *cells, f"{alarms:.1%}")
 
 
-def speed():
-    for n, dim in ((64, 2), (100, 64), (500, 64)):
-        pooled, count = torch.randn(2 * n, dim), 20_000 // n
-        stats.two_sample_test(*pooled.chunk(2), 0.3, n_resamples=2)
-        start = time.perf_counter()
-        stats.two_sample_test(*pooled.chunk(2), 0.3, n_resamples=count)
-        middle = time.perf_counter()
-        for _ in range(count + 1):
-            recipes.noisy(*pooled[torch.randperm(2 * n)].chunk(2), 0.3)
-        ratio = (time.perf_counter() - middle) / (middle - start)
-        print(f"n = {n}, d = {dim}: {ratio:.1f} times faster than a loop over geomloss.")
+def stand_in(trials, rng):
+    """Compare the mean of the null distribution with that of the distances that it stands for."""
+    factors = (0, 1, 4, 16, 64)
+    header("Data", *(f"{factor}" for factor in factors))
+    for name, task in {
+        "Gaussian, 2-D": lambda rng: rng.normal(size=(2, 50, 2)),
+        **tasks.ONE_LAW,
+    }.items():
+        pooled, cells = np.concatenate(task(rng)), []
+        parts = np.split(np.array([rng.permutation(pooled) for _ in range(trials)]), 2, 1)
+        for sigma in suggest_sigma(pooled) * np.array(factors):
+            true = smooth_wasserstein(*parts, sigma, batched=True, reduction="none")
+            null = stats.two_sample_test(*np.split(pooled, 2), sigma, rng=rng).null_distribution
+            cells.append(f"{null.mean() / true.mean().item() - 1:+.0%}")
+        row(name, *cells)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trials", type=int, default=100, help="coverage gets five times as many")
+def speed(trials, rng):
+    header("Points a side", "Dimensions", *TESTS, "Suggested σ", "16 times that")
+    for n, dim in ((50, 8), (100, 384), (500, 2), (500, 64), (2000, 64), (5000, 64)):
+        x, y = rng.normal(size=(2, n, dim))
+        given = [partial(ours, sigma=factor * suggest_sigma(x)) for factor in (1, 16)]
+        cells = []
+        for test in [*TESTS.values(), *given * (n <= 2000)]:
+            times = []
+            for _ in range(3 if n <= 500 else 1):
+                start = time.perf_counter()
+                test(x, y, rng, n_resamples=999)
+                times.append(time.perf_counter() - start)
+            cells.append(f"{min(times):.3g}")
+        row(f"{n:,}", str(dim), *cells)
+
+
+LAWS = {
+    "Lognormal(1.5)": scipy.stats.lognorm(1.5),
+    "Bernoulli(0.05)": scipy.stats.bernoulli(0.05),
+    "Normal": scipy.stats.norm(),
+}
+
+
+def distance_to_law(law, sigma, parts=2000):
+    """Return the distance from a sample to the law, as a function: the integral of |F - G|."""
+    atoms = law.ppf((np.arange(1000 * parts) + 0.5) / (1000 * parts)).reshape(parts, -1).mean(1)
+    grid = sigma * np.sinh(np.linspace(-5, 11, 3000))
+    of_law = scipy.stats.norm.cdf(grid[:, None], atoms, sigma).mean(1)
+    return lambda x: np.trapezoid(
+        abs(scipy.stats.norm.cdf(grid[:, None], x, sigma).mean(1) - of_law), grid
+    )
+
+
+def coverage(trials, rng):
+    """Half of the intervals are between equal laws, and half between a law and its shift by 1."""
+    columns = "Refused", "Ball covers", "Median radius", "Least that would do", "Interval covers"
+    header("Law", "σ", *columns)
+    for name, law in LAWS.items():
+        for sigma in (0.1, 1.0):
+            truth, balls, hits = distance_to_law(law, sigma), [], []
+            for trial in range(2 * trials):
+                (x, y), shift = law.rvs((2, 64), random_state=rng), trial % 2
+                try:
+                    balls.append((truth(x), stats.confidence_radius(x, sigma, rng=rng)))
+                    low, high = stats.confidence_interval(x, y + shift, sigma, rng=rng)
+                except ValueError:
+                    continue
+                hits.append(low <= shift <= high)
+            errors, radii = np.transpose(balls)
+            shares = 1 - len(balls) / (2 * trials), np.mean(errors <= radii)
+            sizes = np.median(radii), np.quantile(errors, 0.95)
+            cells = *(f"{share:.1%}" for share in shares), *(f"{size:.2g}" for size in sizes)
+            row(name, f"{sigma:g}", *cells, f"{np.mean(hits):.1%}")
+
+
+def run(description, *tables):
+    by_name = {table.__name__: table for table in tables}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--tables", nargs="+", choices=by_name, default=list(by_name))
+    parser.add_argument("--trials", type=int, default=500)
+    parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    rng = np.random.default_rng(0)
-    for index, (name, scenario) in enumerate(SCENARIOS.items()):
-        rates = rejections(scenario, args.trials, rng)
-        if not index:
-            print(f"| Samples | Trials | {' | '.join(rates)} |\n|---|{'---:|' * (1 + len(rates))}")
-        print(
-            f"| {name} | {args.trials} | {' | '.join(f'{rate:.1%}' for rate in rates.values())} |",
-            flush=True,
-        )
-    coverage(5 * args.trials, rng)
-    recipes.plain(*torch.randn(2, 5, 2))
-    speed()
+    for name in args.tables:
+        by_name[name](args.trials, np.random.default_rng(args.seed))
 
 
 if __name__ == "__main__":
-    main()
+    run(__doc__, power, seeds, stand_in, speed, coverage)

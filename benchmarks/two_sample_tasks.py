@@ -101,7 +101,7 @@ ONE_LAW = {
     "Breast cancer table": lambda rng: halves(rng, table("breast_cancer")[0], 50),
     "Sentences": lambda rng: halves(rng, sentences("general"), 50),
 }
-# The views of the test without a sigma, and their weights, were chosen on these.
+# The views of the test without a sigma, and their weights, were chosen on these and their like.
 TUNING = {
     "Gaussian, 8-D, shifted": lambda rng: gaussians(rng, 8, lambda y: y + 0.23),
     "Gaussian, 8-D, wider": lambda rng: gaussians(rng, 8, lambda y: 1.2 * y),
@@ -115,6 +115,7 @@ TUNING = {
     ),
     "Digits, 0 and 1 appear": lambda rng: classes(rng, "digits", lambda c: c < 2, 0.25, 50),
     "Digits, smeared": lambda rng: changed(rng, table("digits")[0], lambda y: smeared(y, 0.15), 50),
+    "Lognormal, 5-D, larger": lambda rng: np.exp(gaussians(rng, 5, lambda y: y + 0.27)),
     "Sentences, on networks": lambda rng: mixed(
         rng, sentences("general"), sentences("network"), 0.35, 50
     ),

@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 from sklearn.decomposition import PCA
 
-from smooth_ot import stats, suggest_sigma
+from smooth_ot import stats
 
 WINDOW, WINDOWS, FIRST_DRIFTED, LEVEL = 120, 10, 5, 0.01
 
@@ -17,20 +17,20 @@ def main(steps, output):
     training, reference, stream = np.split(images, [300, 550])
     encoder = PCA(16).fit(training.reshape(-1, 64))  # stands for any model's embedding
     reference = encoder.transform(reference.reshape(-1, 64))
-    sigmas = [suggest_sigma(reference) * factor for factor in (1, 4)]
 
     results = []
     for index, window in enumerate(np.split(stream[: WINDOW * WINDOWS], WINDOWS)):
         smear = 0.12 * max(0, index + 1 - FIRST_DRIFTED)  # the scanner starts to slip
         window = (1 - smear) * window + smear * np.roll(window, 1, axis=2)
         embedded = encoder.transform(window.reshape(-1, 64))
-        results.append(
-            stats.two_sample_test(embedded, reference, sigmas, n_resamples=steps, rng=index)
-        )
+        results.append(stats.two_sample_test(embedded, reference, n_resamples=steps, rng=index))
 
     pvalues, figure = [result.pvalue for result in results], Figure((6, 4), layout="constrained")
     axes = figure.subplots()
     axes.semilogy(pvalues, "o-")
+    for index, result in enumerate(results):
+        if result.pvalue <= LEVEL:  # which view of the data raised the alarm
+            axes.annotate(result.view, (index, 1.2 * result.pvalue), ha="center", rotation=90)
     axes.axhline(LEVEL, color="black", linestyle="--", label="alarm")
     axes.axvspan(FIRST_DRIFTED - 0.5, WINDOWS - 0.5, alpha=0.1, color="red", label="growing drift")
     axes.set(xlabel="window", ylabel="p-value")

@@ -98,11 +98,11 @@ def two_sample_test(
     splits = Splits(x, y, n_resamples, resampler.shuffler)
     if sigmas is None:
         names, scales, weights, scorers = zip(*views(splits), strict=True)
-        distances = evidence.with_exact_ties(resampler.scores(splits, scorers), x.dtype)
+        distances = evidence.with_exact_ties(resampler.scores(splits, scorers), x)
         statistics, best = evidence.soft_maximum(evidence.standardised(distances), weights)
         return _result(statistics, scales[best], names[best])
     distances = resampler.scores(splits, resampler.scorers(splits, sigmas))
-    distances = evidence.with_exact_ties(distances, x.dtype)
+    distances = evidence.with_exact_ties(distances, x)
     if len(sigmas) > 1:
         statistics, rows = evidence.standardised(distances).max(0)
         return _result(statistics, sigmas[int(rows[0])])

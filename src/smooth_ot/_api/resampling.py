@@ -22,7 +22,7 @@ Seed = int | np.random.Generator | None
 CPU_BATCH, GPU_BATCH = 2**22, 2**27
 # In each dimension, the pooled points from which the line or the grid, whose work is linear, is
 # faster than a kernel that all permutations share.
-LINEAR_FROM = {1: 0, 2: 1024, 3: 4096, 4: 16384}
+LINEAR_FROM = {1: 0, 2: 768, 3: 4096, 4: 16384}
 
 
 def problems_at_once(n: int, m: int, points: Tensor) -> int:

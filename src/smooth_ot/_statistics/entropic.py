@@ -26,8 +26,8 @@ LONGEST = 200.0
 KERNEL_BYTES, BLOCK_BYTES = 2**28, 2**24
 # The steps end when the last one has moved the values by this share of their spread.
 SETTLED, MOST_STEPS = 0.01, 60
-# A cloud's transport to itself halves its error in each step, and its value quarters it.
-OWN_STEPS = 3
+# A cloud's transport to itself converges fast: two steps leave about 1% of the result.
+OWN_STEPS = 2
 
 
 class EntropicDistance:
@@ -62,12 +62,13 @@ class EntropicDistance:
 
     def _lengths(self, a: Tensor, b: Tensor) -> Iterator[Tensor]:
         """Yield the distances after each Sinkhorn step, which starts from each cloud's own plan."""
-        (u, own_a), (v, own_b) = self._own_transport(a), self._own_transport(b)
+        scalings, values = self._own_transport(torch.cat([a, b]))
+        v, own = scalings[len(a) :], values.view(2, -1).mean(0)
         while True:
             u = self._times_kernel(b * v).reciprocal_()
             v = self._times_kernel(a * u).reciprocal_()
             dual = torch.linalg.vecdot(a, u.log()) + torch.linalg.vecdot(b, v.log())
-            cost = self._blur * (dual - (own_a + own_b) / 2).clamp_min(0)
+            cost = self._blur * (dual - own).clamp_min(0)
             yield self._unit * (cost * (cost + 2 * self._lift)).sqrt()
 
     def _own_transport(self, a: Tensor) -> tuple[Tensor, Tensor]:

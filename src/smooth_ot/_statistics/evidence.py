@@ -11,8 +11,10 @@ ROUNDINGS, LEAST_TOLERANCE = 100, 1e-9
 SHARPNESS = 2.0
 
 
-def with_exact_ties(distances: Tensor, dtype: torch.dtype) -> Tensor:
+def with_exact_ties(distances: Tensor, points: Tensor) -> Tensor:
     """Set each distance that differs from the data's only by rounding equal to it."""
+    # Only on a line do unlike splits often have one distance, but for the rounding of the points.
+    dtype = points.dtype if points.shape[1] == 1 else distances.dtype
     tolerance = max(ROUNDINGS * torch.finfo(dtype).eps, LEAST_TOLERANCE)
     observed = distances[:, :1]
     return observed.where((distances - observed).abs() <= tolerance * observed, distances)

@@ -8,8 +8,9 @@ from torch import Tensor
 from .geometry import centred, subsample
 from .smoothing import Distance, Halves
 
-# A tail with this index or more has almost no mean, and no sample can tell how far it reaches.
-HEAVIEST_TAIL = 0.8
+# From this index on a tail has no variance. Following Hill's noisy estimate any further doubles
+# the ball on lognormal data, for 2 points of coverage.
+HEAVIEST_TAIL = 0.5
 # An error is useless from this share of the points' distance from their mean. A useful one is
 # within this factor of the error of the mean alone, which is the least at any sigma.
 USELESS, USEFUL = 0.5, 2.0

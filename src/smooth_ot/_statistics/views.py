@@ -44,7 +44,7 @@ def views(splits: Splits) -> list[View]:
         return View(name, sigmas[0], weight, score)
 
     return [
-        cloud("coarse", 8, _tails_drawn_in(points), 1 / 2),
+        cloud("coarse", 12, _tails_drawn_in(points), 1 / 2),
         cloud("fine", 1, points, 1 / 10),
         cloud("standardised", 2, points / deviations.where(deviations > 0, 1), 1 / 4),
         lines("axes", 2, principal_coordinates(points, AXES)),
