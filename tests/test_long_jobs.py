@@ -59,7 +59,7 @@ def test_the_limit_can_be_moved_and_spares_the_line(monkeypatch):
         (lambda x, y: sinkhorn(x, y, 0.1), "Sinkhorn"),
         (lambda x, y: measure(x, y, 0.1), "measure"),
         (lambda x, y: pairwise_distances([x, y, x + 1], 0.1), "pairwise_distances"),
-        (lambda x, y: stats.two_sample_test(x, y, 0.1, n_resamples=9), "resample"),
+        (lambda x, y: stats.two_sample_test(x, y, 0.1, n_resamples=9), "Permuting"),
     ],
 )
 @pytest.mark.parametrize("terminal", [True, False])

@@ -5,6 +5,7 @@ numba's own way copies every field into every call, which is several times slowe
 """
 
 import struct
+import zlib
 from collections.abc import Hashable
 from typing import Any
 
@@ -17,6 +18,7 @@ from numba.core.typing.templates import AttributeTemplate, infer_getattr
 from numba.extending import lower_getattr_generic, models, register_model
 
 WORD = ir.IntType(64)
+TUPLE: Any = types.BaseTuple
 _NUMBERS = {int: types.int64, float: types.float64, bool: types.boolean}
 _as_double, _as_word = struct.Struct("d").pack, struct.Struct("q").unpack
 
@@ -53,7 +55,7 @@ class Fields(types.Type):
 
     @property
     def mangling_args(self) -> tuple[str, tuple[()]]:
-        return f"Fields{self._code}", ()
+        return f"Fields{zlib.crc32(self.name.encode())}", ()
 
 
 @register_model(Fields)
@@ -77,8 +79,10 @@ def numba_type(kind: Any) -> Any:
 
 
 def _size(given: Any) -> int:
-    if isinstance(given, Fields | types.BaseTuple):
-        return sum(map(_size, given.members.values() if isinstance(given, Fields) else given))
+    if isinstance(given, Fields):
+        return sum(_size(member) for member in given.members.values())
+    if isinstance(given, TUPLE):
+        return sum(_size(member) for member in given)
     return 1 + given.ndim if isinstance(given, types.Array) else 1
 
 
@@ -94,7 +98,7 @@ def unpack(context: Any, builder: Any, given: Any, row: Any, start: int) -> Any:
 
     if isinstance(given, Fields):
         return builder.gep(row, [WORD(start)])
-    if isinstance(given, types.BaseTuple):
+    if isinstance(given, TUPLE):
         starts = np.cumsum([start, *map(_size, given)]).tolist()
         parts = [
             unpack(context, builder, it, row, at) for it, at in zip(given, starts, strict=False)
@@ -123,7 +127,7 @@ def unpack(context: Any, builder: Any, given: Any, row: Any, start: int) -> Any:
 class _FieldTypes(AttributeTemplate):
     key = Fields
 
-    def generic_resolve(self, fields: Fields, name: str) -> Any:
+    def generic_resolve(self, fields: Fields, name: str) -> Any:  # type: ignore[override]
         return fields.members.get(name)
 
 

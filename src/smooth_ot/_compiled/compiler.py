@@ -23,9 +23,10 @@ class _UnoptimisedLibrary(JITCodeLibrary):
     """
 
     def __init__(self, codegen: Any):
-        super().__init__(copy(codegen), "inner")  # type: ignore[no-untyped-call]
+        codegen = copy(codegen)
         # Without machine code, there is no place for the Python objects that ours never uses.
-        self._codegen.set_env = lambda name, environment: None
+        codegen.set_env = lambda name, environment: None
+        super().__init__(codegen, "inner")  # type: ignore[no-untyped-call]
 
     def _optimize_functions(self, module: Any) -> None:
         module.data_layout = self._codegen._data_layout

@@ -38,6 +38,7 @@ _INNER: dict[str, Any] = {
     "no_cpython_wrapper": True,
     "pipeline_class": InnerCompiler,
 }
+_OUTER: dict[str, Any] = {"no_cfunc_wrapper": True, "nogil": True}
 # Waking the other threads costs about as much as this many simple operations.
 THREADED_WORK = 20_000
 # After about this many, a fraction of a second, compiled code returns so that Python sees Ctrl-C.
@@ -89,7 +90,7 @@ class parallel(Generic[Arguments]):
         # It also misses edits to what a function calls or reads, so those are in the name.
         name = f"{self.body.__module__}.{self.body.__name__}"
         entry.__qualname__ = f"{name}_{digest(self.body)}_{zlib.crc32(str(given).encode()):08x}"
-        dispatcher: Any = numba.njit(no_cfunc_wrapper=True, nogil=True)(entry)
+        dispatcher: Any = numba.njit(**_OUTER)(entry)
         with suppress(RuntimeError):  # no folder is writable: compile in each process
             dispatcher.enable_caching()
         with suppress(EOFError, pickle.UnpicklingError):

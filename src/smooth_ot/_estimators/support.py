@@ -55,7 +55,7 @@ def on_support(estimator: Estimator, clouds: Clouds, request: Request) -> Estima
         indices.append(order[:, ranks.clamp_(max=order.shape[1] - 1).flatten()])
 
     def copied(values: Tensor, side: int) -> Tensor:
-        return pick(values, indices[side]).unflatten(1, (copies, -1)).flatten(0, 1)
+        return pick(values, indices[side]).reshape(problems * copies, -1, *values.shape[2:])
 
     parts = Clouds(*map(copied, clouds, (0, 1, 0, 1)))
     places = request.sites and (copied(request.sites[0], 0), copied(request.sites[1], 1))

@@ -33,7 +33,7 @@ def as_tensor(
     A tensor must be on that device already. The masked entries of a masked array become `masked`.
     """
     if isinstance(values, list | tuple) and values and all(map(torch.is_tensor, values)):
-        values = torch.stack(list(values))  # type: ignore[arg-type]
+        values = torch.stack(list(values))
     if not isinstance(values, Tensor):
         mask, values = mask_of(values), torch.from_numpy(as_array(name, values))
         if mask is not None:

@@ -71,7 +71,7 @@ def _long_integers(cloud: Any) -> Tensor | None:
             cloud = torch.from_numpy(as_array("x", cloud))
         except (ValueError, RuntimeError, TypeError):  # converting it will name the fault
             return None
-    return cloud if cloud.dtype in (torch.int64, torch.uint64) else None  # type: ignore[no-any-return]
+    return cloud if cloud.dtype in (torch.int64, torch.uint64) else None
 
 
 def _huge_integers(cloud: Any) -> Tensor | None:
@@ -91,4 +91,6 @@ def _from_origin(name: str, cloud: Any, origin: Tensor) -> Any:
         bits = integers.view(torch.int64).to(points.device)
         high, low = (bits & ~2047).view(integers.dtype).double(), bits & 2047
         points = high - origin.to(points.device) + low
-    return points if isinstance(cloud, Tensor) else np.ma.array(points, mask=mask_of(cloud))
+    if isinstance(cloud, Tensor):
+        return points
+    return points.numpy() if (mask := mask_of(cloud)) is None else np.ma.array(points, mask=mask)
