@@ -18,12 +18,23 @@ def steps():
     loss = partial(smooth_wasserstein, sigma=0.3, backend="triton")
     yield "The line", loss, 1, None
     yield "The grid, in 2-D", loss, 2, None
-    yield "Flux, in 64-D", loss, 64, None
-    yield "The same with `split` and `reach`", partial(loss, split=True, reach=3.0), 64, None
+    yield "Flux with long segments, in 64-D", partial(loss, sigma=0.1), 64, None
+    yield "Flux with particles, in 64-D", partial(loss, sigma=0.4), 64, None
+    yield (
+        "The same with `split` and `reach`",
+        partial(loss, sigma=0.4, split=True, reach=3.0),
+        64,
+        None,
+    )
     yield "Flux's wide route, in 8-D", loss, 8, 0.03
     yield "The same with `split`", partial(loss, sigma=1.0, split=True), 8, None
     weights = torch.ones(POINTS).to(DEVICE).requires_grad_()
-    yield "Flux with gradients in the weights", partial(loss, x_weights=weights), 64, None
+    yield (
+        "Flux with gradients in the weights",
+        partial(loss, sigma=0.4, x_weights=weights),
+        64,
+        None,
+    )
     yield (
         "`sinkhorn_divergence`",
         partial(sinkhorn_divergence, blur=0.1, backend="triton"),

@@ -9,6 +9,7 @@ from hypothesis import settings
 from smooth_ot import sinkhorn_divergence, smooth_wasserstein
 from smooth_ot._backends import protocol
 from smooth_ot._backends import torch as torch_backend
+from smooth_ot._backends.cpu import costs
 from smooth_ot._estimators.flux import field, particles
 from smooth_ot._estimators.samples import pooling
 
@@ -61,6 +62,7 @@ def _seed():
 def streaming(monkeypatch):
     """Make the back ends treat small problems as they treat those too large to cache."""
     monkeypatch.setattr(protocol, "CACHE_BYTES", 0)
+    monkeypatch.setattr(costs, "TILE_PAIRS", 2**12)
     for name in ("CPU_TILE_ENTRIES", "GPU_TILE_ENTRIES"):
         monkeypatch.setattr(torch_backend, name, 2**15)
 

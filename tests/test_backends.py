@@ -23,7 +23,13 @@ from smooth_ot._backends.protocol import (
     new_exchange,
 )
 
+from . import truths
 from .helpers import LargestTensor, clouds, relative_error, seeded, value_and_gradient
+
+
+@pytest.fixture(autouse=True)
+def _products_for_few_points(monkeypatch):
+    monkeypatch.setattr("smooth_ot._backends.cpu.costs.LEAST_PRODUCT", 0)
 
 
 def dense_costs(x, y, cost):
@@ -73,6 +79,20 @@ def test_kernel_reductions_match_dense_formulas(any_backend, problems, dim, kind
     assert relative_error(exchange.lengths, terms.sum(-1)) < 1e-5
     check_reductions(kernel, dense, x, y, kind)
     check_reductions(kernel.T, dense.mT, y, x, kind)
+
+
+@pytest.mark.parametrize("p", [1, 2])
+def test_products_keep_the_digits_of_tight_clusters_far_from_the_origin(backend, p):
+    centres = 1000 + 30 * torch.randn(3, 50)
+    x, y = (centres[torch.arange(size) % 3] + torch.randn(size, 50) / 20 for size in (150, 99))
+    first, second = (cloud.double().numpy(force=True) for cloud in (x, y))
+    expected = [
+        truths.divergence(one, other, truths.uniform(one), truths.uniform(other), 0.3, p=p)
+        for one, other in ((first[k::3], second[k::3]) for k in range(3))
+    ]
+    value, gradient = value_and_gradient(sinkhorn_divergence, x, y, 0.3, p=p, backend=backend)
+    assert value.item() == pytest.approx(sum(it.value for it in expected) / 3, rel=0.01)
+    assert relative_error(3 * gradient[1::3], expected[1].gradient) < 0.05
 
 
 def terms_in_bands(weighted, costs, bands):

@@ -17,7 +17,7 @@ from smooth_ot import (
 )
 from smooth_ot._backends import torch as torch_backend
 from smooth_ot._evaluation import devices
-from smooth_ot._inputs import shapes
+from smooth_ot._inputs import conversion, shapes
 from smooth_ot._solver import drive
 
 from .helpers import clouds, output_of, relative_error, seeded, start_python, value_and_gradient
@@ -60,9 +60,10 @@ def assert_same_step(gpu, loss, *inputs, reference=None):
 
 # Each has the loss, then the clouds' sizes, dimension and batch.
 STEPS = {
-    "many dimensions": (SmoothWassersteinLoss(0.5), 40, 30, 70, ()),
+    "long segments": (SmoothWassersteinLoss(0.5), 40, 30, 70, ()),
+    "many dimensions": (SmoothWassersteinLoss(1.7), 40, 30, 70, ()),
     "batch": (SmoothWassersteinLoss(0.3, batched=True), 20, 15, 5, (2,)),
-    "odd split and reach": (SmoothWassersteinLoss(0.5, split=True, reach=20.0), 5, 5, 32, ()),
+    "odd split and reach": (SmoothWassersteinLoss(1.5, split=True, reach=20.0), 5, 5, 32, ()),
     "line": (SmoothWassersteinLoss(0.3, split=True), 20, 15, 1, ()),
     "grid": (SmoothWassersteinLoss(2.0, batched=True), 20, 15, 2, (2,)),
     "divergence": (partial(sinkhorn_divergence, blur=0.5, reach=3.0), 40, 30, 8, ()),
@@ -155,13 +156,14 @@ def test_other_calls_put_no_tensor_on_the_wrong_device(gpu, monkeypatch, machine
     monkeypatch.setattr(devices, "_trusts_triton", lambda device: machine == "with Triton")
     if machine == "without float64":
         gpu.has_float64 = False
-        monkeypatch.setattr(shapes, "WITHOUT_FLOAT64", (DEVICE.type,))
+        for module in (conversion, shapes):
+            monkeypatch.setattr(module, "WITHOUT_FLOAT64", (DEVICE.type,))
     assert_same_step(gpu, CALLS[name], *clouds(9, 7, 2), torch.arange(9) % 4)
     assert bool(gpu.kernels) == (machine == "with Triton")
 
 
 def test_a_model_with_the_loss_in_it_moves_to_a_device_without_float64(gpu, monkeypatch):
-    for module in (shapes, _loss):
+    for module in (conversion, shapes, _loss):
         monkeypatch.setattr(module, "WITHOUT_FLOAT64", (DEVICE.type,))
     gpu.has_float64, x, y = False, torch.zeros(1, 2), torch.tensor([[3.0, 4.0]])
     with gpu:

@@ -414,3 +414,23 @@ def test_a_gpu_keeps_to_its_budget_and_gives_the_cpus_result(monkeypatch, shares
     assert shares == [1]
     for there, here in zip(found, step(x, y, weights), strict=True):
         assert relative_error(there.inner, here) < 0.02
+
+
+def test_long_segments_need_no_draws_and_give_the_true_value_and_gradients():
+    """A point between two others, whose noise takes it part of the way to one of them."""
+    axis, sigma = torch.ones(9) / 3, torch.tensor(0.1, requires_grad=True)
+    x, y = torch.zeros(1, 1) * axis, torch.tensor([[-2.0], [2.0]]) * axis
+    value = smooth_wasserstein(x, y.requires_grad_(), sigma)
+    value.backward()
+    assert value == smooth_wasserstein(x, y, sigma)
+    assert value.item() == pytest.approx(2 - 0.1 * (2 / torch.pi) ** 0.5, rel=1e-3)
+    assert sigma.grad.item() == pytest.approx(-((2 / torch.pi) ** 0.5), rel=1e-3)
+    assert (y.grad @ axis).tolist() == pytest.approx([-0.5, 0.5], rel=1e-3)
+
+
+def test_long_and_short_segments_share_a_batch():
+    x, y = torch.randn(2, 40, 8).expand(2, -1, -1, -1).unbind(1)
+    sigmas = torch.tensor([0.03, 0.4])
+    together = smooth_wasserstein(x, y, sigmas, batched=True, reduction="none")
+    assert together[0].item() == pytest.approx(smooth_wasserstein(x[0], y[0], 0.03).item(), 1e-4)
+    assert together[1].item() == pytest.approx(smooth_wasserstein(x[0], y[0], 0.4).item(), 0.04)

@@ -71,7 +71,7 @@ def test_a_long_job_shows_one_bar_and_only_on_a_terminal(call, label, terminal, 
     monkeypatch.setattr(drive, "PAIRS_PER_LAUNCH", 1)
     call(*clouds(dim=8))
     assert (label in screen.getvalue()) == terminal
-    assert ("Sinkhorn" in screen.getvalue()) == (terminal and label == "Sinkhorn")
+    assert "\n" not in screen.getvalue()  # a bar inside another would take a second line
 
 
 def count_tasks(task, out):

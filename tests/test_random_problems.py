@@ -181,7 +181,7 @@ def check_default(seed):
     if sigma and len(x) <= 20:
         low = max(low, on_first_axis := truths.smooth_w1(x[:, :1], y[:, :1], a, b, sigma).value)
         high = on_first_axis if x.shape[1] == 1 else high
-    rounding = 1e-12 * cdist(x, y).max()
+    rounding = 1e-12 * cdist(x, y).max() + 1e-14 * abs(x).max()  # of the bounds themselves
     assert (1 - BELOW) * low - rounding <= value <= (1 + ABOVE) * high + rounding, (seed, low, high)
 
 

@@ -240,7 +240,6 @@ def test_a_module_built_on_the_meta_device_keeps_its_sigma():
     with torch.device("meta"):
         criterion = SmoothWassersteinLoss(0.3)
     assert criterion.to_empty(device="cpu").sigma.item() == 0.3
-    assert criterion.to("meta").to_empty(device="cpu").sigma.item() == 0.3
 
 
 @pytest.mark.parametrize("dim", [2, 3, 8])

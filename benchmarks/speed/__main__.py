@@ -14,16 +14,21 @@ import torch
 from smooth_ot import BackendError, sinkhorn_divergence, smooth_wasserstein
 from smooth_ot._backends.keops import load_keops
 
-from . import backends, calls, divergence, images, large, options, peers, report, step
+from . import backends, calls, data, divergence, images, large, options, peers, report, step
 
-# For each mode, the sections. A size comes with how many of a dimension's 12 cells to run.
+# For each mode, the sections. A size comes with how many cells of each dimension to run.
 MODES = {
     "full": {
-        "step": partial(step.run, {64: 12, 256: 12, 1024: 12, 4096: 3, 16384: 1}, budget=0.1),
+        "step": partial(
+            step.run, dict.fromkeys((50, 64, 200, 600, 1500), 6), budget=0.1, dims=data.PATCHES
+        ),
+        "batches": partial(step.batches, [(32, 50), (16, 128)], data.PATCHES, budget=0.2),
+        "wide": partial(step.run, {64: 6, 256: 6, 1024: 6}, budget=0.1, wide=[True]),
+        "large": partial(step.run, {4096: 2}, budget=0.1),
         "divergence": partial(divergence.run, {64: 3, 256: 3, 1024: 1}, budget=0.1),
         "squared": partial(
             divergence.run,
-            {128: 2, 512: 2, 1500: 1, 4096: 1},
+            {128: 2, 512: 2, 1500: 1},
             budget=0.1,
             p=2,
             batches=(16, 48, 128),
@@ -96,7 +101,7 @@ def main():
             (args.out / "speed.json").write_text(json.dumps(results, indent=1))
             (args.out / "speed.md").write_text(report.markdown(results))
         print(f"{section}: {time.perf_counter() - start:.0f} s", flush=True)
-    if report.RIVALS.keys() & results["sections"].keys():
+    if report.TITLES.keys() & results["sections"].keys():
         report.plot(results, args.out / "speed.png")
     print(report.markdown(results))
 

@@ -1,4 +1,4 @@
-"""The clouds of the grid."""
+"""The clouds that are timed."""
 
 import itertools
 from functools import cache
@@ -9,7 +9,14 @@ from sklearn.datasets import load_sample_images
 
 DIMS, KINDS = (2, 3, 64, 784), ("gaussian", "clustered", "photos")
 # The rows, columns and colours of a patch.
-PATCHES = {2: (1, 2, 1), 3: (1, 1, 3), 64: (8, 8, 1), 784: (28, 28, 1)}
+PATCHES = {
+    2: (1, 2, 1),
+    3: (1, 1, 3),
+    16: (4, 4, 1),
+    64: (8, 8, 1),
+    784: (28, 28, 1),
+    3072: (32, 32, 3),
+}
 
 
 class Cell(NamedTuple):
@@ -20,12 +27,14 @@ class Cell(NamedTuple):
     wide: bool  # whether sigma is ten times the suggested one, or blur four times the small one
 
 
-def grid(share_of_sizes):
-    """For each size, take so many of the 12 cells of each dimension, with the traits mixed."""
-    traits = list(itertools.product((False, True), repeat=2))
-    order = [(KINDS[index % 3], *traits[index % 4]) for index in range(12)]
-    for (n, count), (index, d) in itertools.product(share_of_sizes.items(), enumerate(DIMS)):
-        yield from (Cell(n, d, *order[(index * count + step) % 12]) for step in range(count))
+def grid(share_of_sizes, dims=DIMS, wide=(False, True)):
+    """For each size, take so many cells of each dimension, with the traits mixed."""
+    traits = list(itertools.product((False, True), wide))
+    order = [(KINDS[index % 3], *traits[index % len(traits)]) for index in range(3 * len(traits))]
+    for (n, count), (index, d) in itertools.product(share_of_sizes.items(), enumerate(dims)):
+        yield from (
+            Cell(n, d, *order[(index * count + step) % len(order)]) for step in range(count)
+        )
 
 
 def clouds(cell, device):

@@ -13,12 +13,13 @@ def speed_up(row, prefix):
     return min(theirs) / ours if theirs else None
 
 
+FASTEST_GEOMLOSS = {"fastest geomloss": lambda name: name.startswith("geomloss")}
+OF_THE_LOSS = FASTEST_GEOMLOSS | {"POT exact": lambda name: name == "POT exact"}
 RIVALS = {
-    "step": {
-        "default geomloss": lambda name: name == "geomloss",
-        "fastest geomloss": lambda name: name.startswith("geomloss"),
-        "POT exact": lambda name: name == "POT exact",
-    },
+    "step": OF_THE_LOSS,
+    "batches": FASTEST_GEOMLOSS,
+    "wide": OF_THE_LOSS,
+    "large": OF_THE_LOSS,
     "divergence": {"fastest peer": lambda name: True},
     "squared": {"fastest peer": lambda name: True},
 }
@@ -127,7 +128,7 @@ def _plain(rows):
 
 
 def plot(results, path):
-    sections = {name: rows for name, rows in results["sections"].items() if name in RIVALS}
+    sections = {name: rows for name, rows in results["sections"].items() if name in TITLES}
     figure = Figure((5 * len(sections), 3.6), layout="constrained")
     for axes, (name, rows) in zip(
         figure.subplots(1, len(sections), squeeze=False)[0], sections.items(), strict=True

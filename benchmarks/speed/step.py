@@ -1,5 +1,6 @@
-"""The default loss against the obvious recipe: add noise, then call geomloss."""
+"""The default loss against the obvious approach: add noise, then call geomloss."""
 
+import itertools
 from functools import partial
 
 import numpy as np
@@ -18,8 +19,8 @@ RECIPE_MAX_WORK = {"cpu": 2e10, "cuda": 3e12}
 OUR_MAX_WORK = 1e12  # unless the grid helps
 
 
-def run(sizes, device, budget):
-    for cell in data.grid(sizes):
+def run(sizes, device, budget, dims=data.DIMS, wide=(False,)):
+    for cell in data.grid(sizes, dims, wide):
         if cell.n**2 * cell.d > OUR_MAX_WORK and cell.d > 3:
             continue
         x, y = data.clouds(cell, device)
@@ -36,6 +37,8 @@ def run(sizes, device, budget):
                 with_gradient(loss, x[:200], y[:200])()
                 _compiled.add((name, default, cell.d))
         steps = {name: with_gradient(loss, x, y) for name, loss in losses.items()}
+        if cell.n <= EXACT_MAX_POINTS:  # each route compiles when it is first taken
+            steps["ours"]()
         timings = side_by_side(steps, device, budget)
         w1 = float(timings["POT exact"].result[0]) if "POT exact" in timings else np.inf
         bounds = _bounds(x.cpu().double().numpy(), y.cpu().double().numpy(), sigma, w1)
@@ -43,6 +46,26 @@ def run(sizes, device, budget):
             name: record(timing, _outside(timing, *bounds)) for name, timing in timings.items()
         }
         yield cell._asdict() | {"sigma": sigma, "bounds": bounds, "sides": sides}
+
+
+def batches(shapes, dims, device, budget):
+    """Each shape is a number of problems, and their points a side."""
+    for (problems, n), (index, d) in itertools.product(shapes, enumerate(dims)):
+        cell = data.Cell(problems * n, d, data.KINDS[(index + problems) % 3], False, False)
+        x, y = (cloud.view(problems, n, d) for cloud in data.clouds(cell, device))
+        sigma = suggest_sigma(y, batched=True)
+        losses = {
+            "ours": SmoothWassersteinLoss(sigma, batched=True),
+            "geomloss": lambda x, y, sigma=sigma: recipes.noisy(x, y, sigma).mean(),
+        }
+        steps = {name: with_gradient(loss, x, y) for name, loss in losses.items()}
+        steps["ours"]()
+        low = float((x.mean(1) - y.mean(1)).norm(dim=1).mean())
+        sides = {
+            name: record(timing, _outside(timing, low, np.inf))
+            for name, timing in side_by_side(steps, device, budget).items()
+        }
+        yield cell._asdict() | {"problems": problems, "sigma": sigma, "sides": sides}
 
 
 _compiled = set()

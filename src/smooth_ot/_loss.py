@@ -73,8 +73,7 @@ class SmoothWassersteinLoss(nn.Module):
         if fixed is None or fixed.is_meta:
             return super()._apply(fn, recurse)  # type: ignore[no-any-return, no-untyped-call]
         device = fn(fixed.new_empty(0, dtype=torch.float32)).device
-        if device.type != "meta":
-            self.sigma = (fixed.float() if device.type in WITHOUT_FLOAT64 else fixed).to(device)
+        self.sigma = (fixed.float() if device.type in WITHOUT_FLOAT64 else fixed).to(device)
         return self
 
     def forward(

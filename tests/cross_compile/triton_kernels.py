@@ -61,7 +61,7 @@ def compile_and_run_on_the_cpu(self, _, tasks, size, *arguments, launch=program.
         launch(self, True, tasks, size, *arguments)
         return
     state, kernel, limit = arguments
-    clouds = map(torch.from_numpy, kernel.entries[:2])
+    clouds = (torch.zeros(tasks, size, state.problem.dim) for size in state.problem[1:3])
     kernel = TritonPairs(*clouds, Cost(DISTANCE)).kernel(state.exchange, torch.float32)
     launch(self, True, tasks, 1, state, kernel.compiled, limit)
     launch(advance_once, True, tasks, 10**5, state, 0)
@@ -88,6 +88,6 @@ near, weights = (x + 0.01 * torch.randn_like(x)).detach(), torch.ones(30, requir
 near[0] += 3  # far enough for a far segment, but not to outweigh the other moves
 near[1] -= 3
 smooth_wasserstein(x, near, 0.3, x_weights=weights)
-smooth_wasserstein(torch.rand(30, 32, requires_grad=True), torch.rand(30, 32), 0.01)
+smooth_wasserstein(torch.rand(30, 32, requires_grad=True), torch.rand(30, 32), 0.25)
 missed = {it for it in gc.get_objects() if type(it) is program} - programs_run
 assert not missed, [it.body.__name__ for it in missed]

@@ -14,7 +14,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .arguments import pack
 from .launch import globals_used
 
 Constants = tuple[tuple[str, float], ...]
@@ -34,7 +33,7 @@ def launch(
 
     `constants` replace the globals of those names, in `body` and in all that it calls.
     """
-    key = body, pack(arguments, []), *constants.items()
+    key = body, _kinds(arguments), *constants.items()
     if key not in _kernels:
         _kernels[key] = _kernel(body, arguments, tuple(constants.items()))
     leaves, options = _leaves(arguments), {"num_warps": warps}
@@ -44,6 +43,14 @@ def launch(
     # Triton launches on the current device. Its interpreter would warn of masked-out numbers.
     with torch.cuda.device(tensor.device) if tensor.is_cuda else np.errstate(all="ignore"):
         _kernels[key][grid](*leaves, **options)
+
+
+def _kinds(value: Any) -> Hashable:
+    if isinstance(value, tuple):
+        return tuple(map(_kinds, value))
+    if isinstance(value, Tensor) and not value.is_contiguous():
+        raise ValueError("Compiled code takes only contiguous tensors.")
+    return value.dtype if isinstance(value, Tensor) else type(value)
 
 
 def _leaves(value: Any) -> list[Any]:
