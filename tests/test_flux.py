@@ -434,3 +434,12 @@ def test_long_and_short_segments_share_a_batch():
     together = smooth_wasserstein(x, y, sigmas, batched=True, reduction="none")
     assert together[0].item() == pytest.approx(smooth_wasserstein(x[0], y[0], 0.03).item(), 1e-4)
     assert together[1].item() == pytest.approx(smooth_wasserstein(x[0], y[0], 0.4).item(), 0.04)
+
+
+def test_a_collapsed_cloud_gains_more_from_its_noise_than_long_segments_would_show():
+    """Each noise vector goes to the partner that it points at most, among 200 orthogonal ones."""
+    partners, noise = 12 * torch.eye(200), torch.randn(2000, 200)
+    # The critic max_j z_j has slope 1, so the distance is at least 12 less this.
+    head_start = noise.amax(1).mean()
+    value = smooth_wasserstein(torch.zeros(1, 200), partners, 1.0)
+    assert 12 - head_start < value < 12 - 0.6 * head_start

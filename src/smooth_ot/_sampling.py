@@ -1,4 +1,4 @@
-"""Random numbers and picks by weight, inside programs. Each device gives the same ones."""
+"""Random numbers, picks by weight and medians, inside programs. Each device gives the same."""
 
 from ._compiled import helper
 from ._compiled.primitives import (
@@ -7,6 +7,7 @@ from ._compiled.primitives import (
     Pointer,
     Values,
     block,
+    exp,
     gather,
     indices,
     integer,
@@ -70,3 +71,23 @@ def search(ends: Pointer, problem: int, size: int, levels: Values, start: int, j
         found += where(gather(ends, found + (half - 1), j) <= levels, half, 0)
         span -= half
     return found
+
+
+@helper
+def median(
+    values: Pointer, counted: Pointer, row: int, size: int, largest: float, steps: int
+) -> float:
+    """Bisect for the log of the median of a row's values, of those where `counted` is not 0.
+
+    The result is up to a factor of exp(40 / 2^steps) too small, and at least exp(-40) `largest`.
+    """
+    below, stride = real(-40), real(20)
+    for _ in range(steps):
+        level, votes = largest * exp(below + stride), real(0)
+        for start in range(0, size, BLOCK):
+            j = block(row, size, start)
+            vote = where(load(values, j) > level, 1.0, -1.0)
+            votes += total(where(load(counted, j) != 0, vote, 0.0), j)
+        below = where(votes > 0, below + stride, below)
+        stride /= 2
+    return largest * exp(below)

@@ -85,7 +85,7 @@ def smooth_wasserstein(
     """
     inputs = Inputs(x, y, x_weights, y_weights, batched)
     options = Options(estimator, draws, blur, tol, reach, backend, noise, process_group)
-    return _loss(inputs, sigma, options, split, reduction, generator, noisy=True)
+    return _reduced_loss(inputs, sigma, options, split, reduction, generator, noisy=True)
 
 
 def sinkhorn_divergence(
@@ -122,10 +122,10 @@ def sinkhorn_divergence(
     """
     inputs = Inputs(x, y, x_weights, y_weights, batched)
     options = sinkhorn_options(blur, tol, reach, p, backend, process_group)
-    return _loss(inputs, 0.0, options, split, reduction, generator, noisy=False, cost=cost)
+    return _reduced_loss(inputs, 0.0, options, split, reduction, generator, noisy=False, cost=cost)
 
 
-def _loss(
+def _reduced_loss(
     inputs: Inputs,
     sigma: float | Tensor,
     options: Options,
@@ -138,7 +138,7 @@ def _loss(
     group = options.process_group
     # The shards' sizes are data, and a cost function cannot enter the custom operator.
     if (group is not None or cost is not None) and torch.compiler.is_compiling():
-        eager: Callable[..., Tensor] = torch.compiler.disable(_loss)
+        eager: Callable[..., Tensor] = torch.compiler.disable(_reduced_loss)
         return eager(inputs, sigma, options, split, reduction, generator, noisy, cost)
     check_choice("reduction", reduction, REDUCTIONS)
     if group is None:

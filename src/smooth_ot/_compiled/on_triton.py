@@ -50,7 +50,7 @@ def _kinds(value: Any) -> Hashable:
         return tuple(map(_kinds, value))
     if isinstance(value, Tensor) and not value.is_contiguous():
         raise ValueError("Compiled code takes only contiguous tensors.")
-    return value.dtype if isinstance(value, Tensor) else type(value)
+    return str(value.dtype) if isinstance(value, Tensor) else type(value).__name__
 
 
 def _leaves(value: Any) -> list[Any]:

@@ -55,7 +55,7 @@ class Noise:
         drawn = like.new_empty((problems, 1, size), dtype=torch.float32)
         signs = like.new_empty(problems, 2, 1, dim)
         inputs = self.seeds, self.new_stream() if stream is None else stream, SCALES[self._name]
-        _draw(self._triton, problems, size, *inputs, size, drawn, dim, signs)
+        _draw_uniform_and_signs(self._triton, problems, size, *inputs, size, drawn, dim, signs)
         drawn = from_uniform_(drawn, self._name)
         vectors = like.new_empty(problems, 2, (number + 1) // 2, dim)
         torch.mul(drawn.unfold(2, dim, stride), signs, out=vectors)
@@ -63,7 +63,7 @@ class Noise:
 
 
 @program
-def _draw(
+def _draw_uniform_and_signs(
     problem: int,
     seeds: Pointer,
     stream: int,

@@ -40,6 +40,9 @@ FIRST_EPS_PER_EXTENT = 1 / 16
 LONG_SIGMAS, EPS_PER_LONG_LENGTH = 10.0, 1 / 40
 # A plan's segments are nearly all long if they fill all but this share of their first sigmas.
 HEAD_SIGMAS, SHORT_MASS = 8.0, 0.05
+# A point with many partners, as in a collapsed cloud, gains a few sigmas by letting its noise pick
+# among them. Its segments must be longer, for that to be under 2.5% of them.
+SIGMAS_PER_SQUARED_ENTROPY = 2.0
 # Clouds that simple tests cannot tell apart by this share of their radius may be near copies.
 NEAR_COPY = 1e-4
 LOG_2 = math.log(2)
@@ -130,7 +133,17 @@ def has_long_segments(state: State, problem: int) -> bool:
     """Tell whether nearly all mass moves much further than both sigma and the blur."""
     scalars, sigma = state.scalars, read(state.goal.sigma, problem)
     mass, length = read(scalars.mass, problem), read(scalars.length, problem)
-    long = (sigma > 0) & (length > LONG_SIGMAS * sigma * mass)
+    # The entropy of a point's partners, at most, from the plan's relative entropy.
+    given_mass, points = (
+        read(scalars.given_mass, problem),
+        maximum(state.problem.n, state.problem.m),
+    )
+    log_density = (
+        (read(scalars.potential_mass, problem) - length) / read(scalars.eps, problem) / mass
+    )
+    entropy = log(points * mass / (given_mass * given_mass)) - log_density
+    sigmas = maximum(SIGMAS_PER_SQUARED_ENTROPY * entropy * entropy, real(LONG_SIGMAS))
+    long = (sigma > 0) & (length > sigmas * sigma * mass)
     sharp = reached(read(scalars.eps, problem) * mass, EPS_PER_LONG_LENGTH * length)
     filled = measured_length(state, problem, HEAD) >= (1 - SHORT_MASS) * HEAD_SIGMAS * sigma * mass
     return long & sharp & filled  # type: ignore[no-any-return]

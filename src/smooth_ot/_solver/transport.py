@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import DISTANCE, Backend, Cost, Pairs
-from .._compiled import helper, program
+from .._compiled import program
 from .._compiled.primitives import (
     BLOCK,
     Pointer,
     absolute,
     block,
-    exp,
     gather,
     indices,
     largest,
@@ -31,7 +30,7 @@ from .._compiled.primitives import (
     where,
     write,
 )
-from .._sampling import OFFSET, row_total, search
+from .._sampling import OFFSET, median, row_total, search
 from .._tensors import norms, take, weighted_sum, zeros
 
 ORIGIN_SAMPLE = 64
@@ -119,7 +118,9 @@ class Transport:
         (problems, size), n = weights.shape, self.a.shape[1]
         signed, ends = torch.empty_like(weights), torch.empty_like(weights)
         picked = weights.new_empty((problems, ORIGIN_SAMPLE), dtype=torch.int64)
-        _sample(self.backend.triton, problems, size, n, size, weights, signed, ends, picked)
+        _sample_by_weight(
+            self.backend.triton, problems, size, n, size, weights, signed, ends, picked
+        )
         sample = take(points, picked)
         nearest = norms(sample - sample.mean(1, keepdim=True)).argmin(1, keepdim=True)
         origin = take(points, picked.gather(1, nearest))
@@ -133,12 +134,12 @@ class Transport:
         distances, gap = norms(points), norms(self.mean_gap(points.dtype))
         reach = torch.full_like(scales.mass, torch.inf) if self.reach is None else self.reach
         inputs = self.signed_weights, distances, gap, reach
-        _measure(self.backend.triton, problems, size, n, size, *inputs, scales, y_distances)
+        _measure_scales(self.backend.triton, problems, size, n, size, *inputs, scales, y_distances)
         return scales, y_distances
 
 
 @program
-def _sample(
+def _sample_by_weight(
     problem: int, n: int, size: int, weights: Pointer, signed: Pointer, ends: Pointer, out: Pointer
 ) -> None:
     """Pick points by weight, and as many from each cloud even if their masses differ."""
@@ -161,7 +162,7 @@ def _sample(
 
 
 @program
-def _measure(
+def _measure_scales(
     problem: int,
     n: int,
     size: int,
@@ -185,24 +186,9 @@ def _measure(
         store(y_distances, j, gather(distances, problem * size + n + indices(start), j))
     radius = where(moment > 0, moment / whole, 1.0)
     # An outlier must not raise the resolution, so it follows the median.
-    typical = minimum(_median(signed, distances, problem, size, extent), read(reach, problem))
+    typical = minimum(median(distances, signed, problem, size, extent, 6), read(reach, problem))
     write(scales.mass, problem, whole / 2)
     write(scales.radius, problem, radius)
     write(scales.extent, problem, extent)
     write(scales.resolution, problem, whole / 2 * (1e-8 * typical + 1e-14 * radius))
     write(scales.least_cost, problem, maximum(real(read(mean_gap, problem)), absolute(radial_gap)))
-
-
-@helper
-def _median(signed: Pointer, distances: Pointer, problem: int, size: int, extent: float) -> float:
-    """Return the points' median distance, or up to a factor of 2 less, by bisecting its log."""
-    below, stride = real(-40), real(20)
-    for _ in range(6):
-        level, votes = extent * exp(below + stride), real(0)
-        for start in range(0, size, BLOCK):
-            j = block(problem, size, start)
-            vote = where(load(distances, j) > level, 1.0, -1.0)
-            votes += total(where(load(signed, j) != 0, vote, 0.0), j)
-        below = where(votes > 0, below + stride, below)
-        stride /= 2
-    return extent * exp(below)

@@ -1,6 +1,6 @@
 """The flux estimator: solve between the clean clouds, then inject the noise along the plan.
 
-`route` chooses between a sharp plan's straight segments, `particles` on them, and the exact field
+`route` chooses between a sharp plan's long segments, `particles` on them, and the exact field
 of a `wide_plan`. `critic` gives the gradient in the weights for all three.
 """
 

@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from ..._long_jobs import refuse_too_many_pairs
-from ..._solver import Plan, Transport, solve
+from ..._solver import Plan, Side, Transport, solve
 from ..._tensors import dot, norms, scaled, send
 from ..common import Estimate, Request
 from ..noise import Noise
 from .critic import weights_gradients
 from .field import Field
 from .probes import FITTED
-from .route import Effort, Findings, Route, choose_route
+from .route import Route, RouteSummary, WideSettings, choose_route
 from .wide_field import WideField
 from .wide_plan import WidePlan
 
@@ -25,6 +25,9 @@ EPS_PER_COST = 1 / 3
 # In sigmas, E|Z|: what noise saves a point whose mass goes half one way and half the opposite way.
 # For other points it is scaled by the variance of their directions, which errs on the small side.
 HEAD_START = math.sqrt(2 / math.pi)
+# Beyond this mean length in sigmas, the head start at y is under 1.3% of the value, and mostly
+# under 0.5%. It would take a third of the time, so it is left out.
+Y_ENDS_SIGMAS = 64.0
 # The wide route takes as many problems at once as have this many entries in their matrices. A CPU
 # is fastest while they stay in its cache.
 CPU_ENTRIES, GPU_ENTRIES = 2**20, 2**24
@@ -47,7 +50,7 @@ def flux(problem: Transport, request: Request) -> Estimate:
     plan = solve(problem, request.schedule(EPS_PER_COST), request.tol, low_precision=True)
     distinct = plan.cost > problem.scales.resolution
     factor = plan.factor * distinct
-    value, at_x, at_y, in_sigma = _blend(plan, request, factor)
+    value, at_x, at_y, in_sigma = _smoothed_flow(plan, request, factor)
 
     in_x = in_y = in_a = in_b = None
     if wanted.x and at_x is not None:
@@ -73,8 +76,8 @@ def wide_sampler(
     route = choose_route(plan, request)
     if not route.wide:
         return None
-    ((effort, _),) = route.wide
-    wide = WidePlan(plan.problem, request, route.findings, effort)
+    ((settings, _),) = route.wide
+    wide = WidePlan(plan.problem, request, route.summary, settings)
 
     def draw() -> tuple[Tensor, Tensor]:
         field = WideField(wide, noise)
@@ -83,29 +86,27 @@ def wide_sampler(
     return draw
 
 
-def _blend(plan: Plan, request: Request, factor: Tensor) -> _Flow:
+def _smoothed_flow(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     if not request.triton and plan.long_segments.all():  # on the host, looking costs nothing
-        return _straight(plan, request, factor)
+        return _on_long_segments(plan, request, factor)
     problem, route = plan.problem, choose_route(plan, request)
     groups = list(_wide_groups(problem, route))
     flow = None
     if route.particles:
         flow = _on_particles(plan, request, factor, route.particles_in_float64)
-    if route.straight:
-        straight = _straight(plan, request, factor)
-        flow = (
-            straight if flow is None else _mix_into(flow, slice(None), straight, plan.long_segments)
-        )
+    if route.long_segments:
+        long = _on_long_segments(plan, request, factor)
+        flow = long if flow is None else _mix_into(flow, slice(None), long, plan.long_segments)
     if groups and len(groups[0][1]) == len(route.share):  # the whole batch at once
-        wide = _on_wide_plan(WidePlan(problem, request, route.findings, groups[0][0]), request)
+        wide = _on_wide_plan(WidePlan(problem, request, route.summary, groups[0][0]), request)
         return wide if flow is None else _mix_into(flow, slice(None), wide, route.share)
 
     flow = flow or _no_flow(problem, request)
-    for effort, group in groups:
+    for settings, group in groups:
         index = send(torch.tensor(group, device="cpu"), problem.x.device)
         x, y, a, b = (part[index] for part in (problem.x, problem.y, problem.a, problem.b))
-        asked, findings = request[index], Findings(*(each[index] for each in route.findings))
-        some = WidePlan(replace(problem, x=x, y=y, a=a, b=b), asked, findings, effort)
+        asked, summary = request[index], RouteSummary(*(each[index] for each in route.summary))
+        some = WidePlan(replace(problem, x=x, y=y, a=a, b=b), asked, summary, settings)
         _mix_into(flow, index, _on_wide_plan(some, asked), route.share[index])
     return flow
 
@@ -119,13 +120,13 @@ def _mix_into(flow: _Flow, problems: Tensor | slice, other: _Flow, share: Tensor
     return flow
 
 
-def _wide_groups(problem: Transport, route: Route) -> Iterator[tuple[Effort, list[int]]]:
+def _wide_groups(problem: Transport, route: Route) -> Iterator[tuple[WideSettings, list[int]]]:
     n, m = problem.a.shape[1], problem.b.shape[1]
-    for effort, problems in route.wide:
-        entries = n * m + (n + m) * (FITTED + effort.own_probes) + FITTED**2
+    for settings, problems in route.wide:
+        entries = n * m + (n + m) * (FITTED + settings.own_probes) + FITTED**2
         at_once = max(1, (CPU_ENTRIES if problem.x.is_cpu else GPU_ENTRIES) // entries)
         for start in range(0, len(problems), at_once):
-            yield effort, problems[start : start + at_once]
+            yield settings, problems[start : start + at_once]
 
 
 def _wants_directions(request: Request) -> tuple[bool, bool]:
@@ -142,15 +143,24 @@ def _no_flow(problem: Transport, request: Request) -> _Flow:
     return _Flow(torch.zeros_like(request.sigma), at_x, at_y, in_sigma)
 
 
-def _straight(plan: Plan, request: Request, factor: Tensor) -> _Flow:
+def _on_long_segments(plan: Plan, request: Request, factor: Tensor) -> _Flow:
     """Long segments meet only near their ends, where noise gives a point's mass a head start."""
-    at_x, at_y = plan.rows.mean_directions().neg_(), plan.columns.mean_directions()
-    masses = torch.cat([plan.rows.marginal, plan.columns.marginal], 1)
-    agreement = torch.cat([norms(at_x), norms(at_y)], 1).clamp_(max=1).square_()
-    per_sigma = dot(masses, agreement.sub_(1)).mul_(HEAD_START)
-    value = plan.length.addcmul(request.sigma, per_sigma)
-    wants_x, wants_y = _wants_directions(request)
-    in_sigma = factor * per_sigma if request.wanted.sigma else None
+    (wants_x, wants_y), at_y = _wants_directions(request), None
+
+    def variance(side: Side, means: Tensor) -> Tensor:
+        """Add up that of each point's unit directions, by mass."""
+        return dot(side.marginal, 1 - norms(means).clamp_(max=1).square_())
+
+    at_x = plan.rows.mean_directions().neg_()
+    spread = variance(plan.rows, at_x)
+    value = plan.length.addcmul(request.sigma, spread, value=-HEAD_START)
+    y_counts = plan.length < (Y_ENDS_SIGMAS * request.sigma).mul_(plan.mass)
+    if wants_y or request.triton or y_counts.any():
+        at_y = plan.columns.mean_directions()
+        y_spread = variance(plan.columns, at_y)
+        value.addcmul_(request.sigma * y_counts, y_spread, value=-HEAD_START)
+        spread += y_spread
+    in_sigma = -HEAD_START * factor * spread if request.wanted.sigma else None
     return _Flow(value, at_x if wants_x else None, at_y if wants_y else None, in_sigma)
 
 

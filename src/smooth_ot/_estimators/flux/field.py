@@ -68,7 +68,9 @@ class Field:
         lacking = centred.new_empty(problems, size)
         inputs = plan.rows.marginal, plan.columns.marginal, problem.scales.radius, sigma
         outputs = self._passed, self._length, lacking
-        _add_up(self._triton, problems, particles.number, particles, n, size - n, *inputs, *outputs)
+        _total_flow_and_deficit(
+            self._triton, problems, particles.number, particles, n, size - n, *inputs, *outputs
+        )
         self._shift = None
         if self._triton or lacking.any():
             self._shift = weighted_sum(centred, lacking).clamp_(-1, 1)
@@ -82,7 +84,7 @@ class Field:
         first = PILOT_PROBES * self._draws
         mean, enough = torch.empty_like(self._length), self._new_flags()
         pilot = self._coherence(first, streams[0])
-        _judge_pilot(self._triton, len(mean), first, first, pilot, mean, enough)
+        _check_pilot_error(self._triton, len(mean), first, first, pilot, mean, enough)
         if self._triton or not enough.all():
             rest = self._coherence(count - first, streams[1]).mean(
                 1, keepdim=True, dtype=mean.dtype
@@ -108,7 +110,7 @@ class Field:
             return self._pairs(sites, probes).mean(importance, slopes), products
         own, isolated = slopes if repeats == 1 else by_site.mean(1), self._new_flags()
         count = repeats * size
-        _judge_isolation(self._triton, problems, count, count, norms(z), importance, isolated)
+        _check_isolation(self._triton, problems, count, count, norms(z), importance, isolated)
         if self._triton or not isolated.all():
             own = own.where(
                 isolated[..., None], self._pairs(sites, probes).mean(importance, slopes)
@@ -129,7 +131,7 @@ class Field:
         ends = points.new_empty((problems * count, 2), dtype=torch.int64)
         shares = points.new_empty(ends.shape)
         inputs = particles.number, particles.segments, self._passed, noise.seeds, stream
-        _pick(self._triton, problems, count, *inputs, count, ends, shares)
+        _pick_particles(self._triton, problems, count, *inputs, count, ends, shares)
         centres = embedding_bag(ends, points.flatten(0, 1), mode="sum", per_sample_weights=shares)
         probes = centres.view(problems, count, -1).add_(noise.antithetic(points, count, stream))
         return norms(self._means(probes))
@@ -152,7 +154,7 @@ class Field:
 
 
 @program
-def _judge_pilot(
+def _check_pilot_error(
     problem: int, size: int, coherence: Pointer, means: Pointer, enough: Pointer
 ) -> None:
     mean, squares = row_total(coherence, problem, size) / size, real(0)
@@ -167,7 +169,7 @@ def _judge_pilot(
 
 
 @program
-def _judge_isolation(
+def _check_isolation(
     problem: int, size: int, noise_lengths: Pointer, importance: Pointer, isolated: Pointer
 ) -> None:
     own_share = real(0)
@@ -179,7 +181,7 @@ def _judge_isolation(
 
 
 @program
-def _add_up(
+def _total_flow_and_deficit(
     problem: int,
     particles: Particles,
     n: int,
@@ -213,7 +215,7 @@ def _add_up(
 
 
 @program
-def _pick(
+def _pick_particles(
     problem: int,
     size: int,
     segments: Segments,

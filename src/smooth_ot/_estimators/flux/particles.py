@@ -80,15 +80,15 @@ def draw_particles(
         for index, (band, number) in enumerate(zip(bands, numbers[of_y], strict=True)):
             slots, levels = new_slots(masses, number), sigma.new_empty(problems, number)
             group = _Group(slots, flows, index, bool(of_y), first, noise.seeds, noise.new_stream())
-            _spread(triton, problems, number, group, masses, levels)
+            _allot_particles(triton, problems, number, group, masses, levels)
             drawn = side.kernel.draw(side.other_scaling, band, slots.owner, levels)
-            _place(triton, problems, number, group, *drawn, band, sigma, n, m, particles)
+            _place_particles(triton, problems, number, group, *drawn, band, sigma, n, m, particles)
             first += number
     return particles
 
 
 @program
-def _spread(problem: int, group: _Group, masses: Pointer, levels: Pointer) -> None:
+def _allot_particles(problem: int, group: _Group, masses: Pointer, levels: Pointer) -> None:
     """Each point's slots are a randomly shifted lattice: even in the partner, and along the way."""
     slots, seed = group.slots, read(group.seeds, problem)
     allot(problem, masses, group.flows, 2 * problem + group.band, slots)
@@ -100,7 +100,7 @@ def _spread(problem: int, group: _Group, masses: Pointer, levels: Pointer) -> No
 
 
 @program
-def _place(
+def _place_particles(
     problem: int,
     group: _Group,
     partners: Pointer,

@@ -52,11 +52,11 @@ class _Picks(NamedTuple):
 def draw_probes(plan: WidePlan, noise: Noise) -> Probes:
     points, weights = plan.points, plan.problem.weights
     problems, n, m = plan.lengths.shape
-    own = plan.effort.own_probes
+    own = plan.settings.own_probes
     ends = points.new_empty((problems, FITTED + own, 2), dtype=torch.int64)
     picks = _Picks(ends, points.new_empty(ends.shape[:2]), points.new_empty(weights.shape))
     segments = _Segments(n, m, *plan.running_totals, plan.lengths)
-    laws = weights, plan.findings.cells, own, torch.empty_like(weights)
+    laws = weights, plan.summary.cells, own, torch.empty_like(weights)
     triton, stream = plan.problem.backend.triton, noise.new_stream()
     _pick_segments(triton, problems, n + m, segments, *laws, noise.seeds, stream, picks)
 

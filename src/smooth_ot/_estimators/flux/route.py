@@ -57,10 +57,10 @@ SINGLE, DOUBLE, SPLIT_PRODUCT = 2.0**-23, 2.0**-52, 2.0**-17
 
 # A problem's needs are read as one integer: these bits, and above them its number of own probes.
 PARTICLES, PARTICLES_IN_FLOAT64, WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS = 1, 2, 4, 8, 16
-STRAIGHT, PROBES_UNIT = 32, 64
+LONG_SEGMENTS, PROBES_UNIT = 32, 64
 
 
-class Effort(NamedTuple):
+class WideSettings(NamedTuple):
     """What the wide route must spend on some problems."""
 
     own_probes: int
@@ -69,7 +69,7 @@ class Effort(NamedTuple):
     far_segments: bool  # there may be some
 
 
-class Findings(NamedTuple):
+class RouteSummary(NamedTuple):
     """What the wide route uses of the rule's numbers. The distance lies between the first two."""
 
     mean_gap: Tensor  # (B, 1)
@@ -79,11 +79,11 @@ class Findings(NamedTuple):
 
 class Route(NamedTuple):
     share: Tensor  # (B, 1): that of the wide route in the result
-    findings: Findings  # only for the problems with a share
-    straight: bool  # whether any problem has only long segments
+    summary: RouteSummary  # only for the problems with a share
+    long_segments: bool  # whether any problem has only long segments
     particles: bool  # whether any problem needs them
     particles_in_float64: bool
-    wide: list[tuple[Effort, list[int]]]  # the problems with a share, in groups
+    wide: list[tuple[WideSettings, list[int]]]  # the problems with a share, in groups
 
 
 class _Sizes(NamedTuple):
@@ -111,13 +111,13 @@ def choose_route(plan: Plan, request: Request) -> Route:
         n + m, dim, rounding, request.sigma, scales.resolution, scales.extent, plan.long_segments
     )
     share, gap = plan.cost.new_empty(2, problems, 1)
-    findings = Findings(gap, plan.cost, survey.cells)
+    summary = RouteSummary(gap, plan.cost, survey.cells)
     needs = share.new_empty(problems, dtype=torch.int32)
-    _decide(request.triton, problems, n + m, possible, sizes, survey, findings, share, needs)
-    return _as_route(share, findings, needs.tolist())
+    _write_route(request.triton, problems, n + m, possible, sizes, survey, summary, share, needs)
+    return _as_route(share, summary, needs.tolist())
 
 
-def _as_route(share: Tensor, findings: Findings, needs: list[int]) -> Route:
+def _as_route(share: Tensor, summary: RouteSummary, needs: list[int]) -> Route:
     """Problems can share their precision, but the number of probes must be each one's own."""
     groups: dict[int, list[int]] = {}
     for problem, bits in enumerate(needs):
@@ -127,10 +127,12 @@ def _as_route(share: Tensor, findings: Findings, needs: list[int]) -> Route:
     for own_probes, problems in groups.items():
         bits = reduce(or_, (needs[problem] for problem in problems))
         flags = (bool(bits & flag) for flag in (WIDE_IN_FLOAT64, DIFFERENCES, FAR_SEGMENTS))
-        wide.append((Effort(own_probes, *flags), problems))
+        wide.append((WideSettings(own_probes, *flags), problems))
     bits = reduce(or_, needs)
-    straight, *particles = (bool(bits & it) for it in (STRAIGHT, PARTICLES, PARTICLES_IN_FLOAT64))
-    return Route(share, findings, straight, particles[0], particles[1], wide)
+    long_segments, *particles = (
+        bool(bits & it) for it in (LONG_SEGMENTS, PARTICLES, PARTICLES_IN_FLOAT64)
+    )
+    return Route(share, summary, long_segments, particles[0], particles[1], wide)
 
 
 @helper
@@ -139,19 +141,19 @@ def _ramp(value: float, one_at: float, zero_at: float) -> float:
 
 
 @program
-def _decide(
+def _write_route(
     problem: int,
     possible: bool,
     sizes: _Sizes,
     survey: Survey,
-    findings: Findings,
+    summary: RouteSummary,
     shares: Pointer,
     needs: Pointer,
 ) -> None:
-    cost, share, own_probes = read(findings.cost, problem), real(0), integer(0)
+    cost, share, own_probes = read(summary.cost, problem), real(0), integer(0)
     if possible & (cost > read(sizes.resolution, problem)):
         gap = mean_gap(survey, problem)
-        write(findings.mean_gap, problem, gap)
+        write(summary.mean_gap, problem, gap)
         share = _ramp(cost / read(sizes.sigma, problem), SHORT, LONG)
         share *= _ramp(gap / cost, SMALL_GAP, LARGE_GAP)
         share *= _ramp(row_total(survey.overlap, problem, survey.tasks), OVERLAPPING, ISOLATED)
@@ -160,7 +162,7 @@ def _decide(
         share *= _ramp(cells, FEW_CELLS, MANY_CELLS)
         own_probes = where(share > 0, _own_probes(cells, sizes.points), 0)
     write(shares, problem, share)
-    sharp = where(read(sizes.long_segments, problem) != 0, STRAIGHT, PARTICLES)
+    sharp = where(read(sizes.long_segments, problem) != 0, LONG_SEGMENTS, PARTICLES)
     bits = where(share < 1, sharp, 0) | _precision(sizes, problem, cost)
     write(needs, problem, bits + PROBES_UNIT * own_probes)
 

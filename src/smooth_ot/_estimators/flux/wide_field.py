@@ -11,14 +11,11 @@ import torch
 from torch import Tensor
 
 from ..._backends.protocol import LOG2_E
-from ..._compiled import helper, program
+from ..._compiled import program
 from ..._compiled.primitives import (
     BLOCK,
-    Block,
     Pointer,
-    Values,
     block,
-    exp,
     gather,
     indices,
     load,
@@ -31,7 +28,7 @@ from ..._compiled.primitives import (
     where,
     write,
 )
-from ..._sampling import row_total
+from ..._sampling import median, row_total
 from ..._tensors import matmul, normalise_, norms, scaled
 from ..noise import Noise
 from .probes import FITTED, draw_probes
@@ -40,6 +37,8 @@ from .wide_plan import LOG_FLOOR, NODE, STUB, WidePlan
 
 # Speeds above this many times the median, such as an outlier's, must not steer the projection.
 CAP = 3.0
+# In sigmas: no median speed is higher, as near segments are far shorter.
+FASTEST = 3000.0
 # Where the flow is under this share of its mean, the fit has not looked, and its direction stays.
 UNSEEN = 0.01
 # Keeps a quotient finite where there is no flow at all.
@@ -81,7 +80,7 @@ class WideField:
         (problems, count, _), triton = field.shape, plan.problem.backend.triton
         self.value, self.bound, *integrals = plan.sigma.new_empty(4, problems, 1)
         weights = _Weights(*integrals, *field.new_empty(2, problems, FITTED))
-        _weigh(triton, problems, count, count, sums, weights)
+        _set_fit_weights(triton, problems, count, count, sums, weights)
         if plan.far is not None:
             weights.integral.add_(plan.far.length)
 
@@ -89,9 +88,11 @@ class WideField:
         seen, of_fit = self._directions[:, :FITTED], weights.of_fit[..., None]
         pull = self._pull(squares[:, :FITTED]).mul_(weights.under_cap[..., None])
         fit = project(plan, self._probes, of_fit, seen, pull).mul_(of_fit)
-        limits = plan.findings.mean_gap, plan.findings.cost
+        limits = plan.summary.mean_gap, plan.summary.cost
         results = self.value, self.bound
-        _conclude(triton, problems, FITTED, weights, norms(fit), plan.sigma, *limits, *results)
+        _write_value_and_bound(
+            triton, problems, FITTED, weights, norms(fit), plan.sigma, *limits, *results
+        )
         seen.copy_(normalise_(fit.add_(seen, alpha=UNSEEN / FITTED)))
 
     def directions(self) -> Tensor:
@@ -160,7 +161,7 @@ def _powers(squares: Tensor) -> Tensor:
 
 
 @program
-def _weigh(problem: int, count: int, sums: _Sums, weights: _Weights) -> None:
+def _set_fit_weights(problem: int, count: int, sums: _Sums, weights: _Weights) -> None:
     """This also lifts the sums above zero, so that they can be divided by."""
     for start in range(0, count, BLOCK):
         j = block(problem, count, start)
@@ -168,7 +169,11 @@ def _weigh(problem: int, count: int, sums: _Sums, weights: _Weights) -> None:
         store(sums.mass, j, maximum(real(load(sums.mass, j)), TINY))
         store(sums.density, j, maximum(real(load(sums.density, j)), TINY))
 
-    cap = CAP * _median_speed(sums, problem * count)
+    speeds = weights.of_fit  # until they are capped
+    for start in range(0, FITTED, BLOCK):
+        j, probe = block(problem, FITTED, start), problem * count + indices(start)
+        store(speeds, j, real(gather(sums.size, probe, j)) / gather(sums.mass, probe, j))
+    cap = CAP * median(speeds, speeds, problem, FITTED, real(FASTEST), 12)
     integral, capped_integral, fitted = real(0), real(0), real(0)
     for start in range(0, count, BLOCK):
         j = block(problem, count, start)
@@ -183,32 +188,13 @@ def _weigh(problem: int, count: int, sums: _Sums, weights: _Weights) -> None:
     # The anchors are drawn by mass, so weighing their probes by speed gives them the law of |v|.
     for start in range(0, FITTED, BLOCK):
         j = block(problem, FITTED, start)
-        speed = _speeds(sums, problem * count + indices(start), j)
+        speed = maximum(real(load(speeds, j)), TINY)
         store(weights.of_fit, j, minimum(speed, cap) / fitted)
         store(weights.under_cap, j, minimum(speed, cap) / speed)
 
 
-@helper
-def _speeds(sums: _Sums, probes: Values, j: Block) -> Values:
-    return real(gather(sums.size, probes, j)) / gather(sums.mass, probes, j)
-
-
-@helper
-def _median_speed(sums: _Sums, first: int) -> float:
-    """Find it among the fitted probes, to 1%, by bisecting its log between -32 and 8."""
-    below, stride = real(-32), real(20)
-    for _ in range(12):
-        level, votes = exp(below + stride), real(0)
-        for start in range(0, FITTED, BLOCK):
-            j = block(0, FITTED, start)
-            votes += total(where(_speeds(sums, first + indices(start), j) > level, 1.0, -1.0), j)
-        below = where(votes > 0, below + stride, below)
-        stride /= 2
-    return exp(below)
-
-
 @program
-def _conclude(
+def _write_value_and_bound(
     problem: int,
     weights: _Weights,
     kept: Pointer,

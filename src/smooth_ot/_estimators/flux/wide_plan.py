@@ -29,7 +29,7 @@ from ..._compiled.primitives import (
 from ..._solver import Plan, Schedule, Transport, solve, solve_symmetric
 from ..._tensors import matmul, rounds_products
 from ..common import Request
-from .route import FAR, Effort, Findings
+from .route import FAR, RouteSummary, WideSettings
 
 # In sigmas, the cost is sqrt(d^2 + KNEE^2) and the blur is EPS. For short segments the kernel is
 # then exp(-d^2 / 4.2), about the overlap of two noises. Long ones still cost their length.
@@ -76,11 +76,13 @@ class WidePlan:
         log_scalings: (B, N + M). A segment's mass is exp(those of its two ends - cost / EPS).
     """
 
-    def __init__(self, problem: Transport, request: Request, findings: Findings, effort: Effort):
+    def __init__(
+        self, problem: Transport, request: Request, summary: RouteSummary, settings: WideSettings
+    ):
         self.problem, self.sigma = problem, request.sigma
-        self.findings, self.effort = findings, effort
-        dtype = torch.float64 if effort.float64 else problem.dtype
-        self.solved = _solve_with_knee(problem, request, findings.cost, dtype, effort.float64)
+        self.summary, self.settings = summary, settings
+        dtype = torch.float64 if settings.float64 else problem.dtype
+        self.solved = _solve_with_knee(problem, request, summary.cost, dtype, settings.float64)
 
         (problems, n), m, triton = problem.a.shape, problem.b.shape[1], request.triton
         self.points = problem.centred(dtype) / self.sigma.to(dtype)[..., None]
@@ -94,7 +96,7 @@ class WidePlan:
         _fill_masses(triton, problems * n, m, *inputs, masses, self.near)
         self.running_totals = masses.cumsum(2), masses.mT.cumsum(2).contiguous()
         self.far = (
-            _far_segments(x, y, masses, self.lengths, triton) if effort.far_segments else None
+            _far_segments(x, y, masses, self.lengths, triton) if settings.far_segments else None
         )
 
     def squared_distances(self, first: Tensor, second: Tensor) -> Tensor:
@@ -102,7 +104,7 @@ class WidePlan:
         return self._distances(first, second).square_()
 
     def _distances(self, first: Tensor, second: Tensor) -> Tensor:
-        if not (self.effort.differences or rounds_products(first)):
+        if not (self.settings.differences or rounds_products(first)):
             return torch.cdist(first, second, compute_mode=BY_PRODUCTS)
         if first.dtype == torch.float32 and not self.problem.backend.triton and first.is_cpu:
             # As exact, and in many dimensions several times faster than torch's differences.
