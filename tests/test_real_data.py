@@ -79,6 +79,14 @@ def test_fill_values_in_some_columns_leave_the_other_columns_their_distance(any_
     assert relative_error(found[1], expected[1]) < 0.35
 
 
+@pytest.mark.parametrize("sigma", [0, 0.1])
+def test_shared_points_at_every_scale_hide_nothing(sigma):
+    shared = 3.0 ** np.arange(4, 44)[:, None] * [0, 1, -1, 0, 0]
+    x, y = np.r_[np.zeros((1, 5)), shared], np.r_[shared, [[3, 0, 0, 0, 4]]]
+    assert 41 * smooth_wasserstein(x, y, sigma).item() == pytest.approx(5, rel=0.02)
+    assert smooth_wasserstein([0, 2**60], [0, 2**60 + 30], sigma).item() == pytest.approx(15)
+
+
 def test_fill_values_that_do_not_match_are_as_far_as_they_look():
     x, y = torch.tensor([[[1e20, 1e20], [0, 1]], [[1e20, 0], [0, 1e20]]])
     assert smooth_wasserstein(x, y, 0.1).item() == pytest.approx(1e20, rel=0.01)
@@ -135,6 +143,7 @@ def test_masks_reach_weights_images_batches_and_the_suggested_sigma():
     assert smooth_wasserstein(hidden, [0], 0, x_weights=[3, 5, 1]) == 1.5
     assert smooth_wasserstein_grid(hidden, [1, 0, 0], 0, dims=1) == 1.5
     assert smooth_wasserstein(np.ma.stack([hidden, -hidden]), [[0]], 0, batched=True) == 2
+    assert smooth_wasserstein([hidden, np.ma.ones(3)], [[1, 1, 1]], 0) == 0
     assert suggest_sigma(hidden) == suggest_sigma([1, 3])
 
 
@@ -175,6 +184,20 @@ def test_a_few_weighted_words_give_their_own_result_and_no_large_matrix(any_loss
     torch.testing.assert_close((value, gradient[a > 0]), expected)
     assert not gradient[a == 0].any()
     assert largest.entries < 3000**2 / 10
+
+
+def test_a_cost_function_sees_only_the_weighted_words(words):
+    vectors, a, b = words
+
+    def cost(x, y):
+        assert x.shape[1] * y.shape[1] <= 12**2
+        return torch.cdist(x, y)
+
+    found, expected = (
+        sinkhorn_divergence(vectors, vectors, 0.5, x_weights=a, y_weights=b, cost=it)
+        for it in (cost, None)
+    )
+    assert relative_error(found, expected) < 0.01
 
 
 @pytest.mark.parametrize("sigma", [0, 0.01])

@@ -10,6 +10,7 @@ from torch.autograd.function import once_differentiable
 
 from .._estimators.common import Clouds, Request
 from .._estimators.divergence import weight_slope
+from .._estimators.support import support
 from .._inputs import Cleaned, are_equal, as_sigma, to_output
 from .._solver import DenseTransport, Plan, Schedule, solve
 from .._tensors import finite_log
@@ -67,6 +68,9 @@ def divergence_for(
 ) -> Tensor:
     options.require_plan()
     x, y, a, b = clouds
+    if not (a.requires_grad or b.requires_grad):  # the points of weight zero are then of no use
+        x_count, y_count = (max(int((weights != 0).sum(1).max()), 1) for weights in (a, b))
+        x, y, a, b = support(clouds, (x_count, y_count))[0]
     x, y, options = without_padding(x, a), without_padding(y, b), in_cost_units(options)
     of_x, of_y = options.reach, options.y_reach or options.reach
     across = _Entropic.apply(costs_between(cost, x, y, device), a, b, options)  # type: ignore[no-untyped-call]

@@ -65,8 +65,8 @@ def as_array(name: str, values: Any) -> npt.NDArray[Any]:
             array = array.astype(np.float64)
     except (TypeError, ValueError) as error:
         raise ValueError(
-            f"{name} is not an array of numbers: {error} If it is a list of clouds of unlike "
-            f"sizes, pass batched=True. It may also hold {DATES}. Or it may hold {TEXT}."
+            f"{name} is not an array of numbers: {str(error).rstrip('.')}. For a list of clouds "
+            f"of unlike sizes, pass batched=True. It may also hold {DATES}. Or it may hold {TEXT}."
         ) from None
     if array.dtype.kind in NOT_NUMBERS:
         raise ValueError(f"{name} holds {NOT_NUMBERS[array.dtype.kind]}.")
@@ -74,6 +74,8 @@ def as_array(name: str, values: Any) -> npt.NDArray[Any]:
 
 
 def mask_of(values: Any) -> npt.NDArray[np.bool_] | None:
+    if isinstance(values, list | tuple) and any(map(np.ma.isMaskedArray, values)):
+        values = np.ma.array(values)
     return np.ma.getmaskarray(values).copy() if isinstance(values, np.ma.MaskedArray) else None
 
 

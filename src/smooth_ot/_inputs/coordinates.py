@@ -29,7 +29,8 @@ class Coordinates(NamedTuple):
                 # A batch in one array has two leading axes, and a list's clouds have one.
                 leading = 2 if batched and any(cloud is given for given in inputs) else 1
                 points = integers.flatten(0, min(leading, integers.ndim) - 1).double()
-                return found._replace(origin=points.median(0).values.cpu())
+                middle = points.abs().argsort(0)[len(points) // 2]  # a tie goes to the huge ones
+                return found._replace(origin=points.gather(0, middle[None])[0].cpu())
         return found
 
     def apply(self, name: str, given: Any, batched: bool | None) -> Any:

@@ -1,15 +1,16 @@
-"""Recognise equal clouds, whose distance must be 0 and not a rounding error."""
+"""Find the mass that both clouds hold at the same place."""
 
 import torch
 from torch import Tensor
 
 from .._estimators.common import Clouds
-from .._tensors import total
-from .far_groups import EQUAL_MASS
+
+# Masses within this share of each other differ only by the rounding of float64 weights.
+EQUAL_MASS = 1e-13
 
 
-def are_equal(clouds: Clouds) -> Tensor:
-    """Tell for each problem, (B, 1), whether both clouds put the same mass on each place."""
+def cancels(clouds: Clouds) -> Tensor:
+    """Tell for each point of x and then y, (B, N + M), whether both have equal mass there."""
     points, weights = torch.cat(clouds[:2], 1), torch.cat([clouds.a, -clouds.b], 1)
     # Sorting along a skew direction brings the copies of each point together.
     direction = torch.arange(1, points.shape[2] + 1, device=points.device).double().sin()
@@ -20,4 +21,10 @@ def are_equal(clouds: Clouds) -> Tensor:
     surplus, mass = (
         torch.zeros_like(weights).scatter_add_(1, places, it) for it in (weights, weights.abs())
     )
-    return total(~(surplus.abs() <= EQUAL_MASS * mass)) == 0
+    balanced = (surplus.abs() <= EQUAL_MASS * mass).gather(1, places)
+    return torch.empty_like(balanced).scatter_(1, order, balanced)
+
+
+def are_equal(clouds: Clouds) -> Tensor:
+    """Return (B, 1). The distance between equal clouds must be 0, and not a rounding error."""
+    return cancels(clouds).all(1, keepdim=True)

@@ -167,9 +167,13 @@ def _with_groups_together(
 ) -> Cleaned:
     destroys, sigmas = 0 < scope.reach < math.inf, sigma.flatten().tolist()
     length = max(scope.blur, scope.reach if destroys else 0)
-    found = {k: find_groups(cleaned.clouds, k, max(length, sigmas[k]), destroys) for k in suspects}
-    groups = {problem: it for problem, it in found.items() if it is not None}
-    x, y = (move_groups(points, groups) for points in cleaned.clouds[:2])
+    groups, size = {}, cleaned.clouds.x.shape[1]
+    for problem in suspects:
+        alone = Clouds(*(part[problem, None] for part in cleaned.clouds))
+        if found := find_groups(alone, max(length, sigmas[problem]), scope.blur > 0, destroys):
+            groups[problem] = found
+    x = move_groups(cleaned.clouds.x, groups, slice(size))
+    y = move_groups(cleaned.clouds.y, groups, slice(size, None))
     return replace(cleaned, clouds=cleaned.clouds._replace(x=x, y=y), groups=groups)
 
 
