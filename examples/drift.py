@@ -30,7 +30,7 @@ def main(steps, output):
     axes.semilogy(pvalues, "o-")
     for index, result in enumerate(results):
         if result.pvalue <= LEVEL:  # which view of the data raised the alarm
-            axes.annotate(result.view, (index, 1.2 * result.pvalue), ha="center", rotation=90)
+            axes.annotate(result.view, (index, 1.3 * LEVEL), ha="center", rotation=90)
     axes.axhline(LEVEL, color="black", linestyle="--", label="alarm")
     axes.axvspan(FIRST_DRIFTED - 0.5, WINDOWS - 0.5, alpha=0.1, color="red", label="growing drift")
     axes.set(xlabel="window", ylabel="p-value")

@@ -68,6 +68,12 @@ def test_the_least_and_the_greatest_p_value(sigma, dim):
     assert same.statistic == 0 or not np.isscalar(sigma)
 
 
+def test_each_split_of_equal_parts_ties_with_its_mirror():
+    result = stats.two_sample_test(*torch.randn(2, 4, 2), 0.2)
+    found = np.sort([result.statistic, *result.null_distribution])
+    assert found[::2] == pytest.approx(found[1::2], rel=1e-12)
+
+
 @pytest.mark.parametrize(("sigma", "error"), [(0, 0.08), (0.3, 0.2), (1, 0.25), (1000, 0.01)])
 def test_the_null_distribution_follows_the_true_distances(sigma, error):
     """A plane in 12 dimensions, where the truth is that in the plane."""
@@ -178,7 +184,7 @@ def test_the_ball_covers_a_heavy_tail():
 
 
 def test_the_ball_covers_a_rare_event():
-    """A sample is known by its count of ones, so the coverage is a sum. Refusals count as misses."""
+    """A sample is known by its count of ones, so coverage is a sum. Refusals count as misses."""
     counts = np.arange(1, 12)
     radii = [
         stats.confidence_radius(1.0 * (np.arange(64) < k), 0.1, n_resamples=99) for k in counts
