@@ -4,7 +4,6 @@ In few dimensions they come from differences. In many, a matrix product is sever
 It cancels for close pairs, so those are done again from differences.
 """
 
-import math
 from collections.abc import Iterator
 from functools import cached_property
 
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from ..._compiled import helper, parallel, parts_for
 from ..._compiled.lanes import (
+    NARROW,
     WIDTH,
     Array,
     absolute,
@@ -41,8 +41,9 @@ TILE_PAIRS = 2**20
 LEAST_PANELS, LEAST_PRODUCT_PANELS = 2, 4
 
 
-def new_panels(like: Array, *shape: int) -> Array:
-    return new_panel(math.prod(shape), like).reshape(*shape, WIDTH)
+def new_panels(dtype: torch.dtype, *shape: int) -> Array:
+    """Unlike NumPy, torch starts its memory on a cache line."""
+    return torch.empty(*shape, WIDTH, dtype=dtype, device="cpu").numpy()
 
 
 def suits_products(x: Tensor, values: Tensor) -> bool:
@@ -68,7 +69,7 @@ class Costs:
             for problem in range(0, problems, together)
             for panel in range(0, panels, step)
         ]
-        self.kept = _tile(new_panels(self.arrays[0], *self._shape), 0, 0) if keep else None
+        self.kept = _tile(new_panels(self.x.dtype, *self._shape), 0, 0) if keep else None
         for tile in self.tiles() if keep else ():
             self._fill(tile)
 
@@ -79,7 +80,7 @@ class Costs:
         if self.by_products:
             other.centred, other.norms = self.centred[::-1], self.norms[::-1]
         if self.kept is not None and self.x.shape[2] >= MANY_DIMENSIONS:
-            other.kept = tile = _tile(new_panels(self.kept.costs, *other._shape), 0, 0)
+            other.kept = tile = _tile(new_panels(self.x.dtype, *other._shape), 0, 0)
             _transpose(len(tile.costs) * tile.parts, tile.costs.size, tile, self.kept.costs)
         return other
 
@@ -109,7 +110,7 @@ class Costs:
                 part = self.kept.costs[problem : problem + problems, panel : panel + panels]
                 yield _tile(part, problem, panel)
             return
-        memory = new_panels(self.arrays[0], *self._spans[0][1::2], self._shape[2])
+        memory = new_panels(self.x.dtype, *self._spans[0][1::2], self._shape[2])
         for problem, problems, panel, panels in self._spans:
             tile = _tile(memory[:problems, :panels], problem, panel)
             if filled:
@@ -119,7 +120,8 @@ class Costs:
     def _fill(self, tile: Tile) -> None:
         tasks, (x, y) = len(tile.costs) * tile.parts, self.arrays
         if not self.by_products:
-            _from_differences(tasks, tile.costs.size * x.shape[2], tile, x, y, self.cost)
+            work = tile.costs.size * (1 + x.shape[2] // NARROW)  # an operation takes several lanes
+            _from_differences(tasks, work, tile, x, y, self.cost)
             return
         problems, rows = extent_of(tile)
         products = self.centred[1][problems, : y.shape[1]].bmm(self.centred[0][problems, rows].mT)

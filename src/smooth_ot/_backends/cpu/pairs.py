@@ -32,7 +32,7 @@ from .sweeps import Compiled
 
 # With fewer pairs, the sweeps are too small a part of the time for 16 bits to pay.
 SHORT_MIN_PAIRS = 2**13
-SHORT = np.empty(0, np.uint16)
+NO_SHORT, SHORT_BYTES = new_panels(torch.uint16, 0, 0, 0), 2
 # A direction from a matrix product keeps four digits down to this share of the clouds' extent.
 SHORTEST = {torch.float32: 1e-3, torch.float64: 1e-8}
 
@@ -42,7 +42,7 @@ def _own(values: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _launch(loop: parallel[...], tile: Tile, *arguments: Any) -> None:
-    loop(len(tile.costs) * tile.parts, 4 * tile.costs.size, tile, *arguments)
+    loop(len(tile.costs) * tile.parts, 2 * tile.costs.size, tile, *arguments)
 
 
 def _weighted_sums(
@@ -81,7 +81,7 @@ class NumbaKernel(Kernel):
     def T(self) -> NumbaKernel:
         _, row, column, rate, floor = self._entries
         entries = Entries(self._costs.y.shape[1], column, row, rate, floor)
-        return NumbaKernel(self._costs.T, entries, self._exchange, SHORT)
+        return NumbaKernel(self._costs.T, entries, self._exchange, NO_SHORT)
 
     def serve(self, requests: int) -> None:
         asked = self._exchange.request.numpy()[:, 0]
@@ -122,10 +122,10 @@ class NumbaPairs(Pairs):
     def kernel(self, exchange: Exchange, dtype: torch.dtype) -> NumbaKernel:
         x, y = _own(self.x, dtype), _own(self.y, dtype)
         (problems, n, _), m = x.shape, y.shape[1]
-        costs = Costs(x, y, self.cost, keep=fits_cache(x, y, dtype.itemsize + SHORT.itemsize))
+        costs = Costs(x, y, self.cost, keep=fits_cache(x, y, dtype.itemsize + SHORT_BYTES))
         worthwhile = dtype == torch.float32 and n * m >= SHORT_MIN_PAIRS
-        shortens = worthwhile and fits_cache(x, y, SHORT.itemsize)
-        short = new_panels(SHORT, problems * shortens, (count_panels(n) + 1) // 2, 2 * m)
+        shortens = worthwhile and fits_cache(x, y, SHORT_BYTES)
+        short = new_panels(torch.uint16, problems * shortens, (count_panels(n) + 1) // 2, 2 * m)
         entries = Entries(n, exchange.row, exchange.column, exchange.rate, LOG2_FLOOR[dtype])
         return NumbaKernel(costs, entries, exchange, short)
 
