@@ -22,7 +22,7 @@ LONG_CALLS = {
     "200,000 points in 64-D": ("so.smooth_wasserstein(*torch.rand(2, 200_000, 64), 0.1)", 4),
     "W1 for 15,000 points": ("so.smooth_wasserstein(*torch.rand(2, 15_000, 2), 0)", 4),
     "measure": ("so.measure(*torch.rand(2, 20_000, 16), 0.1)", 6),
-    "two_sample_test": ("so.stats.two_sample_test(*torch.rand(2, 10_000, 16))", 4),
+    "two_sample_test": ("so.stats.two_sample_test(*torch.rand(2, 9000, 16), 0.3)", 4),
     "pairwise_distances": ("so.pairwise_distances(torch.rand(300, 500, 16), 0.1)", 4),
 }
 CALLS = {

@@ -48,7 +48,7 @@ def _milliseconds(seconds):
 
 def _ratios(rows, rival):
     ratios = [ratio for row in rows if (ratio := speed_up(row, rival))]
-    return f"{geometric_mean(ratios):.1f} ({min(ratios):.1f})" if ratios else "not run"
+    return f"{geometric_mean(ratios):.1f} ({min(ratios):.2g})" if ratios else "not run"
 
 
 def _size(row):
@@ -77,6 +77,8 @@ def _grid(rows, rivals):
         means = [geometric_mean(filter(None, ratios)) for ratios in by_size if any(ratios)]
         return f"{geometric_mean(means):.1f}" if means else "not run"
 
+    if others := [row for row in rows if row["d"] != 3]:  # in 3-D the grid may trade time for truth
+        speeds.append(_table([], [line("all", "but 3", others)])[-1])
     speeds.append(f"| each n alike | all | | | {' | '.join(map(sizes_alike, rivals.values()))} |")
 
     def summary(name):

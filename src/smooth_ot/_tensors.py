@@ -65,6 +65,11 @@ def scaled(vectors: Tensor, factors: Tensor) -> Tensor:
     return vectors * factors.to(vectors.dtype)[..., None]
 
 
+def scale_(vectors: Tensor, factors: Tensor) -> Tensor:
+    """Do the same in place. On a CPU, clearing fresh memory takes longer than the products."""
+    return vectors.mul_(factors.to(vectors.dtype)[..., None])
+
+
 def rounds_products(matrix: Tensor) -> bool:
     """Tell whether the caller lets torch multiply this matrix in TF32 or bfloat16."""
     library = torch.backends.mkldnn if matrix.is_cpu else torch.backends.cuda

@@ -81,7 +81,7 @@ def divergence(problem: Transport, request: Request) -> Estimate:
         plan = solve(precise, Schedule(eps), request.tol, self_terms=self_terms, start=start)
 
     def in_points(side: Side, own: _SelfTerm) -> Tensor | None:
-        return None if own.points_gradient is None else side.directions() - own.points_gradient
+        return None if own.points_gradient is None else side.directions().sub_(own.points_gradient)
 
     def in_weights(of_y: bool, own: _SelfTerm) -> Tensor:
         across, within = at_sites(plan, of_y, of_y), own.potential_at_sites

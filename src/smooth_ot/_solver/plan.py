@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._backends.protocol import Kernel
-from .._tensors import finite_log, scaled
+from .._tensors import finite_log, scale_, scaled
 from .state import CONVERGED, State
 from .transport import Transport
 
@@ -29,13 +29,11 @@ class Side(NamedTuple):
 
     def directions(self) -> Tensor:
         """Return the gradient of the entropic cost in this cloud's points."""
-        return scaled(self.kernel.directions(self.other_scaling), self.scaling)
+        return scale_(self.kernel.directions(self.other_scaling), self.scaling)
 
-    def mean_directions(self) -> Tensor:
-        """Return that gradient for each point's unit of mass."""
-        return scaled(
-            self.kernel.directions(self.other_scaling), self.sums.clamp(min=1e-30).reciprocal_()
-        )
+    def mean_directions(self, sign: int) -> Tensor:
+        """Return that gradient for each point's unit of mass, times `sign`."""
+        return scale_(self.kernel.directions(self.other_scaling), sign / self.sums.clamp(min=1e-30))
 
 
 class Plan:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..._long_jobs import refuse_too_many_pairs
 from ..._solver import Plan, Side, Transport, solve
-from ..._tensors import dot, norms, scaled, send
+from ..._tensors import dot, norms, scale_, send
 from ..common import Estimate, Request
 from ..noise import Noise
 from .critic import weights_gradients
@@ -53,13 +53,13 @@ def flux(problem: Transport, request: Request) -> Estimate:
     value, at_x, at_y, in_sigma = _smoothed_flow(plan, request, factor)
 
     in_x = in_y = in_a = in_b = None
-    if wanted.x and at_x is not None:
-        in_x = scaled(at_x, plan.rows.marginal * -factor)
-    if wanted.y and at_y is not None:
-        in_y = scaled(at_y, plan.columns.marginal * factor)
     if (wanted.a or wanted.b) and at_x is not None and at_y is not None:
         in_weights = weights_gradients(plan, request, torch.cat([at_x, at_y], 1))
         in_a, in_b = (gradient * distinct for gradient in in_weights)
+    if wanted.x and at_x is not None:
+        in_x = scale_(at_x, plan.rows.marginal * -factor)
+    if wanted.y and at_y is not None:
+        in_y = scale_(at_y, plan.columns.marginal * factor)
     return Estimate(
         (plan.price * distinct).addcmul_(factor, value), in_x, in_y, in_a, in_b, in_sigma
     )
@@ -151,12 +151,12 @@ def _on_long_segments(plan: Plan, request: Request, factor: Tensor) -> _Flow:
         """Add up that of each point's unit directions, by mass."""
         return dot(side.marginal, 1 - norms(means).clamp_(max=1).square_())
 
-    at_x = plan.rows.mean_directions().neg_()
+    at_x = plan.rows.mean_directions(-1)
     spread = variance(plan.rows, at_x)
     value = plan.length.addcmul(request.sigma, spread, value=-HEAD_START)
     y_counts = plan.length < (Y_ENDS_SIGMAS * request.sigma).mul_(plan.mass)
     if wants_y or request.triton or y_counts.any():
-        at_y = plan.columns.mean_directions()
+        at_y = plan.columns.mean_directions(1)
         y_spread = variance(plan.columns, at_y)
         value.addcmul_(request.sigma * y_counts, y_spread, value=-HEAD_START)
         spread += y_spread
