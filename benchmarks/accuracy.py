@@ -1,4 +1,4 @@
-"""Errors against true values and gradients, for two estimators and for the obvious recipe."""
+"""Errors against true values and gradients, for two estimators and for the baseline."""
 
 import argparse
 from functools import partial
@@ -20,8 +20,8 @@ COLUMNS = {
     "default, d = 256": (smooth_wasserstein, 256),
     "samples, d = 2": (samples, 2),
     "samples, d = 256": (samples, 256),
-    "recipe, d = 2": (recipes.noisy, 2),
-    "recipe, d = 256": (recipes.noisy, 256),
+    "baseline, d = 2": (recipes.noisy, 2),
+    "baseline, d = 256": (recipes.noisy, 256),
 }
 
 

@@ -35,13 +35,13 @@ def slope(sizes, values):
 
 def rates(path, repeats):
     figure = Figure((13, 4.6), layout="constrained")
-    columns = [f"σ = {sigma}" for sigma in SIGMAS] + [f"recipe, σ = {RECIPE_SIGMA}"]
+    columns = [f"σ = {sigma}" for sigma in SIGMAS] + [f"baseline, σ = {RECIPE_SIGMA}"]
     print(f"| d | −1/d | {' | '.join(columns)} |\n|{'---:|' * (2 + len(columns))}")
     for axes, dim in zip(figure.subplots(1, len(DIMS)), DIMS, strict=True):
         curves = [[distances(n, dim, sigma, repeats).mean() for n in SIZES] for sigma in SIGMAS]
         curves.append([recipe(n, dim, RECIPE_SIGMA) for n in SIZES])
         for name, values in zip(columns, curves, strict=True):
-            style = "k--" if name.startswith("recipe") else "o-"
+            style = "k--" if name.startswith("baseline") else "o-"
             axes.loglog(
                 SIZES, values, style, markersize=3, label=f"{name}: {slope(SIZES, values):.2f}"
             )

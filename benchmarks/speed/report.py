@@ -46,9 +46,13 @@ def _milliseconds(seconds):
     return f"{1e3 * seconds:,.{(seconds < 0.1) + (seconds < 1e-3)}f}"
 
 
+def _ratio(value):
+    return f"{value:.{1 + (value < 0.1)}f}"
+
+
 def _ratios(rows, rival):
     ratios = [ratio for row in rows if (ratio := speed_up(row, rival))]
-    return f"{geometric_mean(ratios):.1f} ({min(ratios):.2g})" if ratios else "not run"
+    return f"{_ratio(geometric_mean(ratios))} ({_ratio(min(ratios))})" if ratios else "not run"
 
 
 def _size(row):

@@ -51,7 +51,8 @@ class Fields(types.Type):
 
     def __init__(self, name: str, members: dict[str, Any]):
         self.members = members
-        super().__init__(f"{name}({', '.join(map(str, members.values()))})")
+        # numba tells types apart by their names.
+        super().__init__(f"{name}({', '.join(f'{key}: {it}' for key, it in members.items())})")
 
     @property
     def mangling_args(self) -> tuple[str, tuple[()]]:

@@ -23,7 +23,7 @@ LEAST_BLUR, MOST_SIGMA = 1 / 24, 30.0
 # Costs are cut at this many blurs, so that the scalings' products stay finite in float64.
 LONGEST = 200.0
 # A larger kernel is computed again in each product, in blocks.
-KERNEL_BYTES, BLOCK_BYTES = 2**28, 2**24
+KERNEL_BYTES, BLOCK_BYTES = 2**29, 2**24
 # The steps end when the last one has moved the values by this share of their spread.
 SETTLED, MOST_STEPS = 0.01, 60
 # A cloud's transport to itself converges fast: two steps leave about 1% of the result.
