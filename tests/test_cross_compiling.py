@@ -32,7 +32,8 @@ PointerGetAttribute"""
 @pytest.mark.parametrize("target", ["75", "80", "90 --all", "120"])
 def test_every_triton_kernel_and_program_compiles(target):
     program = "-m", "tests.cross_compile.triton_kernels", *target.split()
-    lines = output_of(start_python(*program, env={"TRITON_INTERPRET": "0"})).splitlines()
+    env = {"TRITON_INTERPRET": "0", "TRITON_DISABLE_LINE_INFO": "1"}  # which only takes time
+    lines = output_of(start_python(*program, env=env)).splitlines()
     names = {line.split()[0] for line in lines}
     assert names > REDUCTIONS | {"advance_once", "advance_to_the_end"}
     assert not [line for line in lines if "wgmma=True" in line]  # which ptxas can miscompile

@@ -55,7 +55,7 @@ def test_a_broken_keops_is_named_and_auto_still_works(fault, cause, tmp_path):
         case "missing":
             code = "import sys; sys.modules['pykeops'] = None" + code
         case "no compiler":
-            env["PATH"] = str(tmp_path)
+            env |= {"PATH": str(tmp_path), "CXX": ""}
         case "unwritable cache":
             env["KEOPS_CACHE_FOLDER"] = os.path.join(os.devnull, "cache")
         case "corrupt cache":
