@@ -138,3 +138,9 @@ def test_sampled_pairs_follow_the_plan(backend, cost):
 def test_bad_options_are_named(call, message):
     with pytest.raises(ValueError, match=message):
         call(*clouds(), 0.1)
+
+
+def test_a_subnormal_squared_cost_leaves_the_gradient_right():
+    x = torch.tensor([[0.0], [1e-20], [1.0]], requires_grad=True)
+    sinkhorn_divergence(x, x.detach() + 2, 0.5, p=2).backward()
+    assert x.grad.flatten().tolist() == pytest.approx([-2 / 3] * 3, rel=0.02)

@@ -211,7 +211,8 @@ def directions(
             term = drop_below(load(terms, j) * scratch.v[j], negligible)
             per_cost = quotient(term, load(costs, j))
             here |= count_above(per_cost * close[problem], term) > 0
-            store(terms, j, 0 - (per_cost if kind == DISTANCE else per_cost * load(costs, j)))
+            apart = minimum(per_cost * load(costs, j), term)  # 0 for coincident points
+            store(terms, j, 0 - (per_cost if kind == DISTANCE else apart))
         if here:
             add_up_here(terms, x[problem], sums, problem, panel)
         if len(sums.matrix):
