@@ -1,5 +1,6 @@
 """The choice of estimator."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
@@ -14,6 +15,7 @@ from .._estimators.flux.cells import with_cells
 from .._estimators.line import line
 from .._estimators.samples import samples
 from .._estimators.support import on_support
+from .._solver import Transport
 from .options import Options
 
 GRADCHECK_TOL, GRADCHECK_POINTS = 1e-6, 64
@@ -58,13 +60,15 @@ def _flux(clouds: Clouds, request: Request) -> Estimate:
 def _samples(options: Options, clouds: Clouds, request: Request) -> Estimate:
     if options.tol is None and _suits_gradcheck(options, clouds):
         request = replace(request, tol=GRADCHECK_TOL)
-    between = _geomloss.divergence if options.backend == _geomloss.NAME else divergence
-    return samples(request.transport(clouds), request, between)
+    return samples(request.transport(clouds), request, _between(options))
 
 
 def _divergence(options: Options, clouds: Clouds, request: Request) -> Estimate:
-    between = _geomloss.divergence if options.backend == _geomloss.NAME else divergence
-    return between(request.transport(clouds), request)
+    return _between(options)(request.transport(clouds), request)
+
+
+def _between(options: Options) -> Callable[[Transport, Request], Estimate]:
+    return _geomloss.divergence if options.backend == _geomloss.NAME else divergence
 
 
 def _suits_gradcheck(options: Options, clouds: Clouds) -> bool:
